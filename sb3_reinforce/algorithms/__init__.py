@@ -1,0 +1,1 @@
+"""The SB3 classes, which put rollouts, estimators and policies together."""

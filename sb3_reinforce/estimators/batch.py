@@ -1,0 +1,107 @@
+"""Whole episodes, laid end to end."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from sb3_reinforce.policies.network import Observations, Steps, take
+
+# A chunk is what goes through a network at once, so these bound the memory of an update.
+MAX_CHUNK_ROWS = 1024
+MAX_CHUNK_VALUES = 2**21
+
+
+@dataclass
+class Batch:
+    """The episodes of one update, env by env and in order of time. Arrays have one row per step unless stated.
+
+    A ``Baseline`` may also read ``observations``, ``actions``, ``timesteps``, ``episode_starts`` and ``episode_ends``.
+    """
+
+    #: Every stored step, in order of arrival, and the rows of it that make this batch. Images are never all copied.
+    storage: Steps
+    rows: np.ndarray
+    rewards: np.ndarray
+    #: One per episode: its length, the env that played it, and its group.
+    episode_lengths: np.ndarray
+    episode_envs: np.ndarray
+    groups: np.ndarray
+    #: The last observation of each episode that a time limit cut, by episode.
+    final_observations: dict[int, Observations]
+    #: The constant divisor of the loss: ``n_envs * n_episodes`` or ``n_envs * n_steps``.
+    nominal_size: int
+    #: The greedy policy's episodes, one for each group, if they were played.
+    greedy: "Batch | None" = None
+    #: Set at the start of the update.
+    returns: np.ndarray = field(init=False)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def first_steps(self) -> np.ndarray:
+        """The row at which each episode starts."""
+        return self.episode_lengths.cumsum() - self.episode_lengths
+
+    @cached_property
+    def timesteps(self) -> np.ndarray:
+        """t, counted from 0 in each episode."""
+        return np.arange(len(self)) - self.per_step(self.first_steps)
+
+    @cached_property
+    def episode_starts(self) -> np.ndarray:
+        return self.timesteps == 0
+
+    @property
+    def episode_ends(self) -> np.ndarray:
+        return np.roll(self.episode_starts, -1)
+
+    @property
+    def episode_scores(self) -> np.ndarray:
+        """Each episode's undiscounted sum of rewards."""
+        return np.add.reduceat(self.rewards, self.first_steps)
+
+    @property
+    def observations(self) -> Observations:
+        return take(self.storage.observations, self.rows)
+
+    @property
+    def actions(self) -> np.ndarray:
+        return self.storage.actions[self.rows]
+
+    def per_step(self, per_episode: np.ndarray) -> np.ndarray:
+        return per_episode.repeat(self.episode_lengths)
+
+    def episode(self, index: int) -> slice:
+        return slice(self.first_steps[index], self.first_steps[index] + self.episode_lengths[index])
+
+    def steps(self, rows: slice | np.ndarray) -> Steps:
+        steps = self.storage.take(self.rows[rows])
+        steps.starts = self.episode_starts[rows]
+        return steps
+
+    @cached_property
+    def chunk_rows(self) -> int:
+        observations = self.storage.observations
+        parts = observations.values() if isinstance(observations, dict) else [observations]
+        return max(1, min(MAX_CHUNK_ROWS, MAX_CHUNK_VALUES // sum(part[:1].size for part in parts)))
+
+    def chunks(self, whole_episodes: bool) -> list[slice]:
+        """Consecutive runs of rows that cover the batch."""
+        cuts = list(range(0, len(self), self.chunk_rows))
+        if whole_episodes:
+            cuts = sorted({int(cut - self.timesteps[cut]) for cut in cuts})
+        return [slice(start, stop) for start, stop in zip(cuts, [*cuts[1:], len(self)], strict=True)]
+
+    def in_time_order(self) -> Iterator[tuple[np.ndarray, Steps]]:
+        """Each env's first step, then each env's second, and so on: their rows, and the steps."""
+        envs = self.per_step(self.episode_envs)
+        positions = np.arange(len(self)) - envs.searchsorted(envs)
+        order = positions.argsort(kind="stable")
+        start = 0
+        for stop in np.bincount(positions).cumsum().tolist():
+            rows = order[start:stop]
+            yield rows, self.storage.take(self.rows[rows])
+            start = stop

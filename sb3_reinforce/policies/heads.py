@@ -1,0 +1,261 @@
+"""Action distributions in closed form, as functions of a network's output.
+
+Sampling takes its noise as an argument, so every acting path draws the same random numbers.
+Every method after ``prepare`` takes what ``prepare`` returned, and differentiates with respect to the output.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+# Finite, so that an illegal action's p * ln p is 0 and not NaN.
+ILLEGAL = np.float32(-1e30)
+HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+
+
+def apply_masks(logits: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+    return logits if masks is None else np.where(masks, logits, ILLEGAL)
+
+
+def lift_to_floor(probabilities: np.ndarray, floor: float) -> np.ndarray:
+    """Raise smaller probabilities to ``floor``, taking the mass proportionally from the rest of each row."""
+    floor = probabilities.dtype.type(floor)
+    # Paying for one action can push another under the floor, but never the likeliest.
+    for _ in range(probabilities.shape[1] - 1):
+        if not np.count_nonzero(probabilities < floor):
+            break
+        spare = probabilities * (probabilities > floor)
+        lifted = (spare == 0) * floor
+        probabilities = lifted + spare * ((1 - _row_sums(lifted)) / _row_sums(spare))
+    return probabilities
+
+
+def _row_sums(values: np.ndarray) -> np.ndarray:
+    # Several times quicker than sum(axis=1) on short rows.
+    return values.dot(np.ones((values.shape[1], 1), values.dtype))
+
+
+class Head:
+    """The interface of a distribution. Arrays have one row per step."""
+
+    takes_masks = False
+
+    def noise(self, rng: Any, shape: tuple[int, ...]) -> np.ndarray:
+        """Noise for ``shape`` decisions."""
+        raise NotImplementedError
+
+    def choose(self, output: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+        """A sample, or the likeliest action if ``noise`` is None."""
+        raise NotImplementedError
+
+    def prepare(self, output: np.ndarray) -> np.ndarray:
+        return output
+
+    def log_prob(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def score(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def entropy(self, prepared: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def entropy_slope(self, prepared: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def fisher_product(self, prepared: np.ndarray, change: np.ndarray) -> np.ndarray:
+        """E[score score^T] change."""
+        raise NotImplementedError
+
+    def kl(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+
+class Categorical(Head):
+    """Soft-max over logits, with an optional probability floor. ``prepare`` gives log-probabilities."""
+
+    takes_masks = True
+
+    def __init__(self, size: int, floor: float = 0.0) -> None:
+        self.size = size
+        self.floor = floor
+        #: Where each independent choice starts among the logits.
+        self.offsets = np.zeros(1, dtype=np.int64)
+
+    def _total(self, values: np.ndarray) -> np.ndarray:
+        return _row_sums(values)
+
+    def _peak(self, values: np.ndarray) -> np.ndarray:
+        if self.size == 2:  # NumPy reduces short rows slowly
+            return np.maximum(values[:, :1], values[:, 1:])
+        return values.max(axis=1, keepdims=True)
+
+    def _taken(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.arange(len(actions))[:, None], actions.reshape(len(actions), -1) + self.offsets
+
+    def noise(self, rng: Any, shape: tuple[int, ...]) -> np.ndarray:
+        return rng.gumbel(size=(*shape, self.size)).astype(np.float32)
+
+    def choose(self, output: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+        if noise is None:
+            return output.argmax(1)
+        return ((self.prepare(output) if self.floor else output) + noise).argmax(1)
+
+    def prepare(self, output: np.ndarray) -> np.ndarray:
+        shifted = output - self._peak(output)
+        odds = np.exp(shifted)
+        if self.floor:
+            return np.log(lift_to_floor(odds / self._total(odds), self.floor))
+        return shifted - np.log(self._total(odds))
+
+    def log_prob(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        return prepared[self._taken(actions)].sum(axis=1)
+
+    def score(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        score = -np.exp(prepared)
+        score[self._taken(actions)] += 1
+        return score
+
+    def entropy(self, prepared: np.ndarray) -> np.ndarray:
+        return -_row_sums(np.exp(prepared) * prepared)[:, 0]
+
+    def entropy_slope(self, prepared: np.ndarray) -> np.ndarray:
+        return -self.fisher_product(prepared, prepared)
+
+    def fisher_product(self, prepared: np.ndarray, change: np.ndarray) -> np.ndarray:
+        probabilities = np.exp(prepared)
+        return probabilities * (change - self._total(probabilities * change))
+
+    def kl(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        return (np.exp(old) * (old - new)).sum(axis=1)
+
+
+class MultiCategorical(Categorical):
+    """Independent soft-maxes over consecutive runs of logits."""
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        super().__init__(int(sum(sizes)))
+        self.sizes = np.array(sizes)
+        self.offsets = np.cumsum(self.sizes) - self.sizes
+        self._runs = [slice(start, start + size) for start, size in zip(self.offsets, sizes, strict=True)]
+
+    def _total(self, values: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(values, self.offsets, axis=1).repeat(self.sizes, axis=1)
+
+    def _peak(self, values: np.ndarray) -> np.ndarray:
+        return np.maximum.reduceat(values, self.offsets, axis=1).repeat(self.sizes, axis=1)
+
+    def choose(self, output: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+        scores = output if noise is None else output + noise
+        return np.array([scores[:, run].argmax(1) for run in self._runs]).T
+
+
+class Bernoulli(Head):
+    """Independent coins, one logit each."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    @staticmethod
+    def _probability(logits: np.ndarray) -> np.ndarray:
+        return 0.5 + 0.5 * np.tanh(0.5 * logits)
+
+    def noise(self, rng: Any, shape: tuple[int, ...]) -> np.ndarray:
+        heads, tails = rng.gumbel(size=(2, *shape, self.size))
+        return (heads - tails).astype(np.float32)
+
+    def choose(self, output: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+        return ((output if noise is None else output + noise) > 0).astype(np.float32)
+
+    def log_prob(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        return (actions * prepared - np.logaddexp(0, prepared)).sum(axis=1)
+
+    def score(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        return actions - self._probability(prepared)
+
+    def entropy(self, prepared: np.ndarray) -> np.ndarray:
+        return -self.log_prob(prepared, self._probability(prepared))
+
+    def entropy_slope(self, prepared: np.ndarray) -> np.ndarray:
+        return -self.fisher_product(prepared, prepared)
+
+    def fisher_product(self, prepared: np.ndarray, change: np.ndarray) -> np.ndarray:
+        probability = self._probability(prepared)
+        return probability * (1 - probability) * change
+
+    def kl(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        return -self.entropy(old) - self.log_prob(new, self._probability(old))
+
+
+class Gaussian(Head):
+    """Independent normals. The output is the means followed by the log standard deviations, less ``log_std_offset``."""
+
+    def __init__(self, size: int, log_std_offset: float = 0.0) -> None:
+        self.size = size
+        self.log_std_offset = log_std_offset
+
+    def split(self, output: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        log_std = output[:, self.size :]
+        return output[:, : self.size], log_std + self.log_std_offset if self.log_std_offset else log_std
+
+    def noise(self, rng: Any, shape: tuple[int, ...]) -> np.ndarray:
+        return rng.standard_normal(size=(*shape, self.size)).astype(np.float32)
+
+    def choose(self, output: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+        mean, log_std = self.split(output)
+        return mean if noise is None else mean + np.exp(log_std) * noise
+
+    def log_prob(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        mean, log_std = self.split(prepared)
+        return -(0.5 * ((actions - mean) * np.exp(-log_std)) ** 2 + log_std + HALF_LOG_2PI).sum(axis=1)
+
+    def score(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        mean, log_std = self.split(prepared)
+        std = np.exp(log_std)
+        deviation = (actions - mean) / std
+        return np.concatenate([deviation / std, deviation**2 - 1], axis=1)
+
+    def entropy(self, prepared: np.ndarray) -> np.ndarray:
+        return (self.split(prepared)[1] + 0.5 + HALF_LOG_2PI).sum(axis=1)
+
+    def entropy_slope(self, prepared: np.ndarray) -> np.ndarray:
+        slope = np.zeros_like(prepared)
+        slope[:, self.size :] = 1
+        return slope
+
+    def fisher_product(self, prepared: np.ndarray, change: np.ndarray) -> np.ndarray:
+        precision = np.exp(-2 * self.split(prepared)[1])
+        return np.concatenate([precision * change[:, : self.size], 2 * change[:, self.size :]], axis=1)
+
+    def kl(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        (old_mean, old_log_std), (new_mean, new_log_std) = self.split(old), self.split(new)
+        spread = (np.exp(2 * old_log_std) + (old_mean - new_mean) ** 2) * np.exp(-2 * new_log_std)
+        return (new_log_std - old_log_std + 0.5 * (spread - 1)).sum(axis=1)
+
+
+class Opaque(Head):
+    """A distribution that only its policy knows. The output is (log-probability of the action taken, entropy).
+
+    The Fisher matrix and the KL divergence are estimated from the actions taken.
+    """
+
+    def log_prob(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        return prepared[:, 0]
+
+    def score(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        return self.fisher_product(prepared, np.ones_like(prepared))
+
+    def entropy(self, prepared: np.ndarray) -> np.ndarray:
+        return prepared[:, 1]
+
+    def entropy_slope(self, prepared: np.ndarray) -> np.ndarray:
+        return np.ones_like(prepared) * np.array([0, 1], np.float32)
+
+    def fisher_product(self, prepared: np.ndarray, change: np.ndarray) -> np.ndarray:
+        return change * np.array([1, 0], np.float32)
+
+    def kl(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        log_ratio = new[:, 0] - old[:, 0]
+        return np.expm1(log_ratio) - log_ratio

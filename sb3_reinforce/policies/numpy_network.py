@@ -1,0 +1,162 @@
+"""The fast path: stock layers evaluated and differentiated in NumPy, on the memory of the torch weights."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_reinforce.policies.network import Observations, Steps
+
+
+class Activation(NamedTuple):
+    #: Called as ``apply(x, x)``, to work in place.
+    apply: Callable[[np.ndarray, np.ndarray], Any]
+    #: The derivative, from the activation's output.
+    slope: Callable[[np.ndarray], np.ndarray]
+
+
+def _relu(values: np.ndarray, out: np.ndarray) -> None:
+    np.maximum(values, 0, out=out)
+
+
+def _relu_slope(output: np.ndarray) -> np.ndarray:
+    return output > 0
+
+
+def _tanh_slope(output: np.ndarray) -> np.ndarray:
+    slope = output * output
+    return np.subtract(1, slope, out=slope)
+
+
+ACTIVATIONS: dict[type, Activation] = {nn.Tanh: Activation(np.tanh, _tanh_slope), nn.ReLU: Activation(_relu, _relu_slope)}
+
+
+def views_of(flat: th.Tensor, shapes: Sequence[th.Tensor]) -> list[th.Tensor]:
+    """``flat`` cut into views shaped like each of ``shapes``."""
+    pieces = flat.split([like.numel() for like in shapes])
+    return [piece.view(like.shape) for piece, like in zip(pieces, shapes, strict=True)]
+
+
+class NumpyNetwork:
+    """Linear layers with activations between them.
+
+    :param features: Turns observations into the first layer's input. It may give several rows for each step, as
+        state-action features do; their outputs are then laid side by side.
+    :param layers: Each linear layer, with the activation that follows it.
+    :param log_std: A parameter to append to every row of the output.
+    :param rows_per_step: How many rows ``features`` gives for each step.
+    """
+
+    def __init__(
+        self,
+        features: Callable[[Observations], np.ndarray],
+        layers: Sequence[tuple[nn.Linear, Activation | None]],
+        log_std: nn.Parameter | None = None,
+        rows_per_step: int = 1,
+    ) -> None:
+        self.features = features
+        self.rows_per_step = rows_per_step
+        self._modules = layers
+        self._log_std = log_std
+        self.parameters = [parameter for layer, _ in layers for parameter in layer.parameters()]
+        if log_std is not None:
+            self.parameters.append(log_std)
+        self.size = sum(parameter.numel() for parameter in self.parameters)
+        self._take_views()
+
+    def _take_views(self) -> None:
+        self.layers = [
+            (layer.weight.detach().numpy().T, None if layer.bias is None else layer.bias.detach().numpy()[None], activation)
+            for layer, activation in self._modules
+        ]
+        self.log_std = None if self._log_std is None else self._log_std.detach().numpy()[None]
+
+    def flatten(self) -> np.ndarray:
+        """Move the parameters into one vector and return it, so that an update is a few array operations."""
+        flat = nn.utils.parameters_to_vector(self.parameters).detach()
+        for parameter, view in zip(self.parameters, views_of(flat, self.parameters), strict=True):
+            parameter.data = view
+        self._take_views()
+        return flat.numpy()
+
+    def forward(self, observations: Observations, inputs: list[np.ndarray] | None = None) -> np.ndarray:
+        """The output. Each layer's input is appended to ``inputs``, if given."""
+        x = self.features(observations)
+        for weight, bias, activation in self.layers:
+            if inputs is not None:
+                inputs.append(x)
+            x = x.dot(weight)
+            if bias is not None:
+                x += bias
+            if activation is not None:
+                activation.apply(x, x)
+        if self.log_std is not None:
+            return np.concatenate((x, self.log_std.repeat(len(x), 0)), 1)
+        return x if self.rows_per_step == 1 else x.reshape(-1, self.rows_per_step)
+
+    def output(self, steps: Steps) -> np.ndarray:
+        return self.forward(steps.observations)
+
+    def trace(self, steps: Steps) -> "NumpyPass":
+        return NumpyPass(self, steps)
+
+
+class NumpyPass:
+    """See ``Pass``."""
+
+    def __init__(self, network: NumpyNetwork, steps: Steps) -> None:
+        self._network = network
+        self._inputs: list[np.ndarray] = []
+        self.output = network.forward(steps.observations, self._inputs)
+
+    def _backpropagate(self, slope: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+        """For each parameter, last first: the slope at its layer's output, and the input it multiplies, if any."""
+        network = self._network
+        slope = slope.astype(np.float32, copy=False)
+        if network.log_std is not None:
+            size = network.log_std.shape[1]
+            yield slope[:, size:], None
+            slope = slope[:, :size]
+        if network.rows_per_step > 1:
+            slope = slope.reshape(-1, 1)
+        for index in range(len(network.layers) - 1, -1, -1):
+            weight, bias, _ = network.layers[index]
+            if bias is not None:
+                yield slope, None
+            yield slope, self._inputs[index]
+            if index:
+                slope = slope.dot(weight.T)
+                if (activation := network.layers[index - 1][2]) is not None:
+                    slope *= activation.slope(self._inputs[index])
+
+    def gradient(self, slope: np.ndarray) -> np.ndarray:
+        pieces = [(np.add.reduce(local) if x is None else local.T.dot(x).ravel()) for local, x in self._backpropagate(slope)]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces[::-1])
+
+    def row_gradients(self, slope: np.ndarray) -> np.ndarray:
+        pieces = [
+            local if x is None else (local[:, :, None] * x[:, None, :]).reshape(len(x), -1)
+            for local, x in self._backpropagate(slope)
+        ]
+        rows = np.concatenate(pieces[::-1], axis=1)
+        return rows if len(rows) == len(slope) else rows.reshape(len(slope), -1, rows.shape[1]).sum(axis=1)
+
+    def derivative(self, direction: np.ndarray) -> np.ndarray:
+        network = self._network
+        start = 0
+        change: Any = None
+        for index, (weight, bias, activation) in enumerate(network.layers):
+            carried = 0 if change is None else change.dot(weight)
+            change = self._inputs[index].dot(direction[start : start + weight.size].reshape(weight.T.shape).T)
+            change += carried
+            start += weight.size
+            if bias is not None:
+                change += direction[start : start + bias.size]
+                start += bias.size
+            if activation is not None:
+                change *= activation.slope(self._inputs[index + 1])
+        if network.log_std is not None:
+            change = np.concatenate((change, direction[None, start:].repeat(len(change), 0)), 1)
+        return change.reshape(self.output.shape)

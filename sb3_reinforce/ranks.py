@@ -1,0 +1,46 @@
+"""The other processes of a data-parallel run. Alone, every operation returns its input."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+import torch.distributed as dist
+
+
+class Ranks:
+    """The default process group, if one is initialised. Making this object talks to no one."""
+
+    def __init__(self) -> None:
+        joined = dist.is_available() and dist.is_initialized()
+        self.count = dist.get_world_size() if joined else 1
+        self.index = dist.get_rank() if joined else 0
+
+    def sum(self, values: np.ndarray) -> np.ndarray:
+        """The sum over ranks, the same on each to the last bit."""
+        if self.count == 1:
+            return values
+        tensor = th.tensor(values, device="cuda" if dist.get_backend() == "nccl" else "cpu")
+        try:
+            dist.all_reduce(tensor)
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"Rank {self.index} lost contact with another rank, which died or did not answer within the process "
+                "group's timeout. Read that rank's output, then restart from the last checkpoint."
+            ) from error
+        return tensor.cpu().numpy()
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        return values if self.count == 1 else self.sum(values) / self.count
+
+    def each(self, *values: float) -> np.ndarray:
+        """Every rank's values: shape (ranks, values)."""
+        table = np.zeros((self.count, len(values)))
+        table[self.index] = values
+        return self.sum(table)
+
+    def from_first(self, value: Any) -> Any:
+        """Rank 0's value."""
+        box = [value]
+        if self.count > 1:
+            dist.broadcast_object_list(box, src=0)
+        return box[0]

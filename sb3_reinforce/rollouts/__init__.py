@@ -1,0 +1,1 @@
+"""Getting experience: acting, stepping envs, and collecting whole episodes."""

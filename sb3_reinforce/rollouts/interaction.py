@@ -1,0 +1,101 @@
+"""The one place where an env is stepped. Whole-episode and online learning both draw on it."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_reinforce.policies.network import Observations, Steps, map_observations
+from sb3_reinforce.policies.view import PolicyView
+from sb3_reinforce.rollouts.acting import action_translator, make_actor
+from sb3_reinforce.rollouts.callback_locals import LastDecision
+from sb3_reinforce.rollouts.lean_step import make_stepper
+from sb3_reinforce.rollouts.masks import MASK_METHOD, checked_masks
+from sb3_reinforce.rollouts.vector_env import GymVectorAdapter
+
+#: Observations, actions, masks, rewards, dones, infos, and the envs that only reset in this step (None if none did).
+Transition = tuple[Observations, np.ndarray, np.ndarray | None, np.ndarray, np.ndarray, Any, np.ndarray | None]
+
+
+class Interaction:
+    """A model playing in an env. It keeps the model's ``num_timesteps`` and ``_last_obs``, and calls the callback.
+
+    :param masked: Whether to ask the env for its action masks.
+    """
+
+    def __init__(
+        self,
+        model: BaseAlgorithm,
+        env: VecEnv,
+        callback: BaseCallback,
+        view: PolicyView,
+        rng: np.random.Generator,
+        masked: bool,
+        sde_sample_freq: int,
+    ) -> None:
+        self.model, self.env, self.callback, self.view = model, env, callback, view
+        self.rng, self.masked, self.sde_sample_freq = rng, masked, sde_sample_freq
+
+    def reset(self, seed: int | None = None) -> None:
+        if seed is not None:
+            self.env.seed(seed)
+        self.model._last_obs = self.env.reset()  # type: ignore[assignment]
+        self.model._last_episode_starts = np.ones(self.env.num_envs, dtype=bool)
+
+    def record_episodes(self, infos: list[dict[str, Any]]) -> None:
+        """Count finished episodes in the logged statistics, given their last infos."""
+        # A NaN score is about to be refused, and would spoil the mean for a hundred episodes.
+        infos = [info for info in infos if "episode" not in info or math.isfinite(info["episode"]["r"])]
+        self.model._update_info_buffer(infos, [True] * len(infos))  # type: ignore[arg-type]
+
+    def transitions(self, greedy: bool = False) -> Iterator[Transition]:
+        """Step for as long as the caller asks. Ends only when the callback says stop, without yielding that step."""
+        model, env, callback, view, masked = self.model, self.env, self.callback, self.view, self.masked
+        n_envs = env.num_envs
+        act = make_actor(view, None if greedy else self.rng, n_envs, self.sde_sample_freq)
+        translate, step = action_translator(view.policy), make_stepper(env)
+        adapter = env.unwrapped if isinstance(env.unwrapped, GymVectorAdapter) else None
+        listening = type(callback) is not ConvertCallback or callback.callback is not None
+        decision = LastDecision(view, n_envs)
+        observations = map_observations(np.array, model._last_obs)
+        starts: Any = model._last_episode_starts
+        idle = masks = None
+        n_steps = 0
+        while True:
+            if adapter is not None:
+                idle = adapter.idle
+            if masked:
+                masks = checked_masks(env.env_method(MASK_METHOD), view.closed_form_head, n_envs, idle)
+            actions = act(observations, starts, masks)
+            if translate is not None:
+                env_actions = translate(actions, observations)
+            else:  # an env may edit an array that it is handed
+                env_actions = actions if actions.ndim == 1 else actions.copy()
+            new_observations, rewards, dones, infos = step(env_actions)
+            model.num_timesteps += n_envs
+            if listening:
+                decision.record(Steps(observations, actions, masks, starts))
+                callback.update_locals(
+                    {
+                        "actions": actions,
+                        "clipped_actions": env_actions,
+                        "action_masks": masks,
+                        "new_obs": new_observations,
+                        "rewards": rewards,
+                        "dones": dones,
+                        "infos": infos,
+                        "n_steps": n_steps,
+                        "last_decision": decision,
+                    }
+                )
+                n_steps += 1
+                if not callback.on_step():
+                    return
+            model._last_obs = new_observations
+            model._last_episode_starts = starts = dones if idle is None else dones | idle
+            yield observations, actions, masks, rewards, dones, infos, idle
+            observations = new_observations

@@ -1,0 +1,60 @@
+"""Stepping a ``VecEnv`` without needless copies."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+from sb3_reinforce.policies.network import Observations, map_observations
+
+#: Like ``VecEnv.step``, but the arrays that it returns are the caller's to keep.
+Stepper = Callable[[np.ndarray], tuple[Observations, np.ndarray, np.ndarray, Any]]
+
+IMMUTABLE = (int, float, str, bytes, type(None), np.number, np.bool_)
+
+
+def _detached(info: dict[str, Any]) -> dict[str, Any]:
+    return {key: value if isinstance(value, IMMUTABLE) else deepcopy(value) for key, value in info.items()}
+
+
+def make_stepper(env: VecEnv) -> Stepper:
+    if type(env) is DummyVecEnv and not {"step", "step_async", "step_wait"} & vars(env).keys():
+        return _dummy_stepper(env)
+
+    def step(actions: np.ndarray) -> tuple[Observations, np.ndarray, np.ndarray, Any]:
+        observations, rewards, dones, infos = env.step(actions)
+        # Some envs, VecFrameStack among them, write the next step into the same arrays.
+        return map_observations(np.array, observations), np.array(rewards, np.float32), np.array(dones, bool), infos
+
+    return step
+
+
+def _dummy_stepper(vec_env: DummyVecEnv) -> Stepper:
+    """What ``DummyVecEnv.step`` returns, less its deep copies, which are two thirds of a CartPole step."""
+    envs, n_envs, reset_infos = list(enumerate(vec_env.envs)), vec_env.num_envs, vec_env.reset_infos
+    keyed = isinstance(vec_env.observation_space, spaces.Dict)
+    buffers: Any = vec_env.buf_obs
+    array = None if keyed else buffers[None]
+    empty, zeros, float32 = np.empty, np.zeros, np.dtype(np.float32)
+
+    def step(actions: np.ndarray) -> tuple[Observations, np.ndarray, np.ndarray, Any]:
+        rewards, dones, infos = empty(n_envs, float32), zeros(n_envs, bool), []
+        for index, env in envs:
+            observation, rewards[index], terminated, truncated, info = env.step(actions[index])
+            info = _detached(info) if info else {}
+            info["TimeLimit.truncated"] = truncated and not terminated
+            if terminated or truncated:
+                dones[index] = True
+                info["terminal_observation"] = observation.copy() if type(observation) is np.ndarray else deepcopy(observation)
+                observation, reset_infos[index] = env.reset()
+            infos.append(info)
+            if array is None:
+                vec_env._save_obs(index, observation)
+            else:
+                array[index] = observation
+        return (map_observations(np.array, buffers) if array is None else array.copy()), rewards, dones, infos
+
+    return step

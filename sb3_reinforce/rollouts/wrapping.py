@@ -1,0 +1,79 @@
+"""Which envs are accepted, and how they become a ``VecEnv``."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import VectorEnv
+from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env.patch_gym import _patch_env
+
+from sb3_reinforce.rollouts.vector_env import GymVectorAdapter
+
+SIMPLE_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+class SpaceError(ValueError, NotImplementedError, AssertionError):
+    """An unsupported space. SB3 raises each of these types for one such case or another, and callers catch them."""
+
+
+def _check_space(space: Any, role: str) -> None:
+    transform = f"gymnasium.wrappers.Transform{role.title()}"
+    if not isinstance(space, SIMPLE_SPACES):
+        cure = "Flatten it with gymnasium.wrappers.FlattenObservation" if role == "observation" else f"Map it with {transform}"
+        raise SpaceError(
+            f"The {role} space {space} is not supported: only Box, Discrete, MultiDiscrete and MultiBinary are, "
+            f"and one level of Dict for observations. {cure}."
+        )
+    if np.any(getattr(space, "start", 0)):
+        raise SpaceError(f"The {role} space {space} does not start at 0, which SB3 assumes. Shift it with {transform}.")
+    flat_only = spaces.MultiDiscrete if role == "observation" else (spaces.MultiDiscrete, spaces.MultiBinary)
+    if isinstance(space, flat_only) and len(space.shape) != 1:
+        raise SpaceError(f"The {role} space {space} must have one dimension. Flatten it with {transform}.")
+
+
+def check_spaces(observation_space: spaces.Space, action_space: spaces.Space) -> None:
+    for part in observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]:
+        _check_space(part, "observation")
+    _check_space(action_space, "action")
+    if isinstance(action_space, spaces.Box) and not action_space.is_bounded():
+        raise SpaceError(f"Continuous action space must have a finite lower and upper bound, unlike {action_space}. Set them.")
+
+
+class _Tally:
+    """Stands in for a list of which only the sum and the length are used."""
+
+    total, count = 0.0, 0
+
+    def append(self, value: float) -> None:
+        self.total += value
+        self.count += 1
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Any:
+        yield self.total
+
+
+class EndlessMonitor(Monitor):
+    """``Monitor`` lists an episode's rewards, which would grow for ever on a task that never ends."""
+
+    def reset(self, **kwargs: Any) -> Any:
+        result = super().reset(**kwargs)
+        self.rewards = _Tally()  # type: ignore[assignment]
+        return result
+
+
+def prepare_env(env: Any, endless: bool) -> Any:
+    """Check an env and adapt it, as far as SB3's own wrapping does not."""
+    if isinstance(env, VectorEnv):
+        env = GymVectorAdapter(env)
+    elif not isinstance(env, VecEnv):
+        env = _patch_env(env)
+        if endless and not is_wrapped(env, Monitor):
+            env = EndlessMonitor(env)
+    check_spaces(env.observation_space, env.action_space)
+    return env
