@@ -34,7 +34,7 @@ class REINFORCE(MonteCarloAlgorithm):
     :param stepwise: After a batch, update once for each step, in order, as the book's pseudocode does.
     :param reward_to_go: False weights every step by the whole episode's return, G_0.
     :param natural_gradient: Precondition by the Fisher matrix and step to a fixed KL. There is then no learning rate.
-    :param target_kl: The mean KL divergence of a natural step; 0.01 by default.
+    :param target_kl: The mean KL divergence of a natural step, as a number or a schedule; 0.01 by default.
     :param cg_max_steps: The conjugate-gradient iterations of a natural step; 10 by default.
     :param cg_damping: Added to the Fisher matrix's diagonal; 0.1 by default.
     """
@@ -51,7 +51,7 @@ class REINFORCE(MonteCarloAlgorithm):
         stepwise: bool = False,
         reward_to_go: bool = True,
         natural_gradient: bool = False,
-        target_kl: float | None = None,
+        target_kl: float | Schedule | None = None,
         cg_max_steps: int | None = None,
         cg_damping: float | None = None,
         **kwargs: Any,
@@ -76,7 +76,10 @@ class REINFORCE(MonteCarloAlgorithm):
         learner = self._learner
         parts = (learner.view, learner.actor, self.max_grad_norm, self._ranks)
         if self.natural_gradient:
-            return NaturalStep(*parts, **{name: getattr(self, name) or default for name, default in NATURAL_DEFAULTS.items()})
+            target_kl, cg_max_steps, cg_damping = (
+                getattr(self, name) or default for name, default in NATURAL_DEFAULTS.items()
+            )
+            return NaturalStep(*parts, self._rate_now(target_kl), int(cg_max_steps), cg_damping)
         return StepwiseStep(*parts) if self.stepwise else GradientStep(*parts)
 
     def _uses_rate(self, name: str) -> bool:
@@ -99,7 +102,7 @@ class REINFORCE(MonteCarloAlgorithm):
     def _check_arguments(self) -> None:
         super()._check_arguments()
         check.require_flag(self, "stepwise", "reward_to_go", "natural_gradient")
-        check.require_positive(self, "target_kl", "cg_damping", optional=True)
+        check.require_positive(self, "cg_damping", *["target_kl"] * (not callable(self.target_kl)), optional=True)
         check.require_count(self, "cg_max_steps", optional=True)
         idle = ", ".join(self._idle_natural_arguments())
         check.refuse_if(idle, f"{idle} only applies with natural_gradient=True. Set that, or delete {idle}.")
@@ -167,9 +170,13 @@ class BaselineREINFORCE(REINFORCE):
         return ConstantBaseline(float(self.baseline))
 
     def _tails(self, batch: Batch, baseline: Baseline) -> np.ndarray | None:
+        if not isinstance(baseline, ValueBaseline):
+            return None
+        if not self.running_statistics:
+            baseline.calibrate(batch, self._returns(batch, None))
         # At gamma 1 nothing damps a critic that is fitted to its own predictions.
         bootstrap = self.gamma < 1 and self.reward_to_go if self.bootstrap_truncated is None else self.bootstrap_truncated
-        return baseline.tails(batch) if bootstrap and isinstance(baseline, ValueBaseline) else None
+        return baseline.tails(batch) if bootstrap else None
 
     def _episodes_per_env(self) -> int:
         size = self.group_size or 1

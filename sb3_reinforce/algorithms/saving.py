@@ -44,8 +44,10 @@ def check_zip(path: Any, algorithm: str) -> None:
     start = file.tell()
     try:
         with zipfile.ZipFile(file) as archive:
-            if damaged := archive.testzip():
-                raise zipfile.BadZipFile(f"bad checksum for {damaged}")
+            for name in archive.namelist():
+                content = archive.read(name)  # which verifies its checksum
+                if name.endswith(".pth") and not zipfile.is_zipfile(io.BytesIO(content)):
+                    raise zipfile.BadZipFile(f"{name} is cut short")
             data = json.loads(archive.read("data"))
             members = archive.namelist()
     except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, OSError, RuntimeError) as error:

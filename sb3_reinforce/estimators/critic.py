@@ -19,6 +19,7 @@ from sb3_reinforce.policies.view import PolicyView
 from sb3_reinforce.ranks import Ranks
 
 TARGET_DECAY = 0.9
+CALIBRATION_MARGIN = 4
 AUTO_RATE = 0.1
 AUTO_RATE_SAMPLE = 8
 
@@ -74,6 +75,16 @@ class ValueBaseline(Baseline):
     def _outputs(self, batch: Batch) -> np.ndarray:
         return np.concatenate([self.view.critic.output(batch.steps(rows)) for rows in batch.chunks(self.view.recurrent)])
 
+    def calibrate(self, batch: Batch, returns: np.ndarray) -> None:
+        """On a first batch: shrink an untrained critic whose random output would drown small returns."""
+        layer = self._scalable_layer()
+        if layer is None:
+            return
+        size, noise = (mean_over_ranks(values**2, self.ranks) ** 0.5 for values in (returns, self._outputs(batch)))
+        if 0 < CALIBRATION_MARGIN * size < noise < math.inf:
+            for parameter in layer.parameters():
+                parameter.data.mul_(size / noise)
+
     def tails(self, batch: Batch) -> np.ndarray:
         """v(final observation) for each episode that a time limit cut, and 0 for the others."""
         tails = np.zeros(len(batch.episode_lengths))
@@ -116,14 +127,19 @@ class ValueBaseline(Baseline):
     def _ascend(self, gradient: np.ndarray, batch: Batch) -> None:
         self.grad_norm = self.critic.ascend(self.ranks.mean(gradient / batch.nominal_size), self.max_grad_norm)
 
+    def _scalable_layer(self) -> nn.Linear | None:
+        layer = self.view.value_layer
+        scalable = self.standardise and type(layer) is nn.Linear and not overrides(self.view.policy, ("predict_values",))
+        return layer if scalable else None
+
     @contextmanager
     def _standardised(self, returns: np.ndarray) -> Iterator[float]:
         """Rescale the last layer to predict in a unit near the returns' size, and back again afterwards.
 
         This is PopArt, except that outside the fit the critic speaks in plain returns, as PPO's does.
         """
-        layer = self.view.value_layer
-        if not self.standardise or type(layer) is not nn.Linear or overrides(self.view.policy, ("predict_values",)):
+        layer = self._scalable_layer()
+        if layer is None:
             yield 1.0
             return
         square = RunningMean(self.statistics, "target_square", TARGET_DECAY).add(mean_over_ranks(returns**2, self.ranks))

@@ -12,7 +12,7 @@ Statistics = dict[str, Any]
 
 # The share of a running statistic that each batch leaves standing.
 MEAN_DECAY = 0.7
-SCALE_DECAY = 0.99
+SCALE_DECAY = 0.999
 EPSILON = 1e-8
 
 

@@ -74,7 +74,7 @@ class NaturalStep(GradientStep):
 
     def _move(self, gradient: np.ndarray, batch: Batch) -> dict[str, float]:
         norm = checked_norm(gradient, "policy")
-        if norm == 0:
+        if norm == 0 or self.target_kl == 0:
             return {"grad_norm": 0.0, "approx_kl": 0.0}
         sample = self._sample(batch)
         scores = [Scores(self.view, steps) for steps in sample]

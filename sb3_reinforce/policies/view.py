@@ -238,7 +238,10 @@ class PolicyView:
 
         if policy.training:
             policy.set_training_mode(False)
-        return reached(self._actor_function), reached(self._critic_function)
+        found = reached(self._actor_function), reached(self._critic_function)
+        with th.no_grad():  # SB3's distribution keeps its last graph, and a policy that holds one cannot be deep-copied
+            self._actor_function(probe)
+        return found
 
     # A weight that the probe missed may serve other inputs, so only the other side's own are left out.
 

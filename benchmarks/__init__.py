@@ -1,0 +1,16 @@
+"""Run each module from the repository's root, as in ``python -m benchmarks.speed``. Every figure is for one thread."""
+
+import os
+
+for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+    os.environ[variable] = "1"
+
+
+def print_header(*names: str) -> None:
+    print()
+    print_row(*names)
+    print_row(*["---"] * len(names))
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)

@@ -1,0 +1,69 @@
+"""Train with the packaged RL Zoo hyperparameters, and report final scores and cost. Finished runs are kept and reused."""
+
+import argparse
+import contextlib
+import io
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from joblib import Parallel, delayed
+from matplotlib.figure import Figure
+
+from benchmarks import print_header, print_row
+from sb3_reinforce.analysis import EpisodeRecorder, Run, plot_curves
+from sb3_reinforce.zoo.registration import Manager, register
+
+MUJOCO = ["HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Swimmer-v5", "Ant-v5"]
+
+
+def train(settings: str, env_id: str, seed: int, folder: Path) -> dict[str, np.ndarray]:
+    path = folder / f"{settings}_{env_id}_{seed}.npz"
+    if not path.exists():
+        register()
+        algo, config = ("baseline_reinforce", "natural") if settings == "natural" else (settings, None)
+        with tempfile.TemporaryDirectory() as logs, contextlib.redirect_stdout(io.StringIO()):
+            manager = Manager(argparse.Namespace(), algo, env_id, logs, seed=seed, eval_freq=0, verbose=0, config=config)
+            model, _ = manager.setup_experiment()
+            recorder, began = EpisodeRecorder(), time.process_time()
+            model.learn(manager.n_timesteps, recorder)
+        np.savez(path, cpu_seconds=time.process_time() - began, **vars(recorder.run))
+    return dict(np.load(path))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    choices = ["reinforce", "baseline_reinforce", "actor_critic", "natural"]
+    parser.add_argument("--settings", nargs="+", choices=choices, default=["baseline_reinforce", "natural"])
+    parser.add_argument("--envs", nargs="+", default=MUJOCO)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--output", type=Path, default=Path("runs/zoo_scores"))
+    args = parser.parse_args()
+    args.output.mkdir(parents=True, exist_ok=True)
+
+    figure = Figure(figsize=(13, 3.6 * -(-len(args.envs) // 3)), dpi=100, layout="constrained")
+    print_header("Env", "Settings", "Steps", "Last 100 episodes, by seed", "Mean ± sd", "Median", "Wall s", "CPU s")
+    for index, env_id in enumerate(args.envs, 1):
+        curves = {}
+        for settings in args.settings:
+            results = Parallel(args.jobs)(delayed(train)(settings, env_id, seed, args.output) for seed in args.seeds)
+            runs = curves[settings] = [Run(result["scores"], result["steps"], result["seconds"]) for result in results]
+            finals = [run.scores[-100:].mean() for run in runs]
+            print_row(
+                env_id,
+                settings,
+                f"{runs[0].steps[-1] / 1e6:.1f}M",
+                ", ".join(f"{final:.0f}" for final in finals),
+                f"{np.mean(finals):.0f} ± {np.std(finals):.0f}",
+                f"{np.median(finals):.0f}",
+                f"{np.median([run.seconds[-1] for run in runs]):.0f}",
+                f"{np.median([result['cpu_seconds'] for result in results]):.0f}",
+            )
+        plot_curves(curves, "steps", window=100, title=env_id, ax=figure.add_subplot(-(-len(args.envs) // 3), 3, index))
+    figure.savefig(args.output / "curves.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""The bias and variance of a model's gradient estimate, at fixed weights."""
+
+import io
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sb3_reinforce.analysis.exact import NoTableError, exact_gradient
+
+
+@dataclass(frozen=True)
+class GradientReport:
+    """Vectors hold the actor's weights, flattened and joined in the policy's order. ``print`` it for a summary."""
+
+    mean: np.ndarray
+    #: The variance of one batch's estimate, for each weight.
+    variances: np.ndarray
+    n_batches: int
+    #: The exact gradient, if the env has a transition table.
+    exact: np.ndarray | None
+
+    @property
+    def variance(self) -> float:
+        """E|estimate - mean|^2."""
+        return float(self.variances.sum())
+
+    @property
+    def standard_error(self) -> float:
+        """The root-mean-square distance of ``mean`` from its expectation. A bias of this size is only noise."""
+        return (self.variance / self.n_batches) ** 0.5
+
+    @property
+    def bias(self) -> float | None:
+        """|mean - exact|. Sizes compare only with ``n_episodes`` and ``normalize_advantage=False``; else see ``cosine``."""
+        return None if self.exact is None else float(np.linalg.norm(self.mean - self.exact))
+
+    @property
+    def cosine(self) -> float | None:
+        if self.exact is None:
+            return None
+        return float(self.mean @ self.exact / (np.linalg.norm(self.mean) * np.linalg.norm(self.exact) or np.nan))
+
+    def __str__(self) -> str:
+        text = (
+            f"{self.n_batches} batches: variance {self.variance:.4g}, "
+            f"|mean| {np.linalg.norm(self.mean):.4g} (standard error {self.standard_error:.2g})"
+        )
+        return text if self.exact is None else f"{text}, bias {self.bias:.2g}, cosine with exact {self.cosine:.4f}"
+
+
+def gradient_report(model: Any, n_batches: int = 1000, warmup_batches: int = 0, env: Any = None) -> GradientReport:
+    """Sample the gradient that a Monte-Carlo model would follow. It works on a copy, so the model learns nothing.
+
+    :param warmup_batches: First fit the copy's baseline on this many batches. An untrained critic buys nothing.
+    :param env: Where to play; by default the model's env, which it resets before it next learns.
+    """
+    if not hasattr(model, "estimate_gradient"):
+        raise TypeError(f"{type(model).__name__} has no batch gradient. Pass a Monte-Carlo model, such as REINFORCE.")
+    if n_batches < 2:
+        raise ValueError(f"A variance needs n_batches of at least 2, not {n_batches}.")
+    if env is None and (env := model.get_env()) is not None:
+        model.set_env(env)
+    saved = io.BytesIO()
+    model.save(saved)
+    copy = type(model).load(saved, env=env, device=model.device)
+    for _ in range(warmup_batches):
+        copy.estimate_gradient(fit_baseline=True)
+    mean: Any = 0.0
+    squares: Any = 0.0
+    for count in range(1, n_batches + 1):
+        estimate = copy.estimate_gradient()
+        deviation = np.concatenate([part.ravel() for part in estimate.values()], dtype=np.float64) - mean
+        mean = mean + deviation / count
+        squares = squares + deviation**2 * (1 - 1 / count)
+    exact = None
+    with suppress(NoTableError):
+        parts = exact_gradient(copy)
+        exact = np.concatenate([parts.get(name, np.zeros_like(like)).ravel() for name, like in estimate.items()])
+    return GradientReport(mean, squares / (n_batches - 1), n_batches, exact)

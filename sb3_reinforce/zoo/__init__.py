@@ -1,0 +1,1 @@
+"""RL Zoo as our command line: ``python -m sb3_reinforce.zoo train`` and ``enjoy``."""

@@ -1,0 +1,21 @@
+default: &default
+  policy: MlpPolicy
+  n_timesteps: 200000
+
+Swimmer-v5: &mujoco
+  policy: MlpPolicy
+  n_timesteps: 3000000
+  n_steps: 1000
+  gamma: 0.9999
+  learning_rate: lin_0.001
+  n_critic_epochs: 5
+  policy_kwargs: "dict(features_extractor_class=ObservationNormalizer, log_std_init=-0.5)"
+
+HalfCheetah-v5:
+  <<: *mujoco
+  gamma: 0.95
+  learning_rate: lin_0.0025
+
+Hopper-v5:
+  <<: *mujoco
+  gamma: 0.995

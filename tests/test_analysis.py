@@ -1,0 +1,168 @@
+import gymnasium as gym
+import joblib
+import numpy as np
+import pytest
+import torch as th
+from hypothesis import given
+from hypothesis import strategies as st
+from stable_baselines3 import A2C
+
+from sb3_reinforce import REINFORCE, ActorCritic, BaselineREINFORCE, analysis
+from tests.helpers import randomise, textbook, wander, whole_state
+
+CLIFF, TAXI = (next(name for name in gym.registry if name.startswith(f"{kind}-v")) for kind in ("CliffWalking", "Taxi"))
+
+
+def corridor(p, algorithm=REINFORCE, env="ShortCorridor-v0", **kwargs):
+    return textbook(algorithm, "LinearPolicy", env, 0.0, dict(initial_weights=np.log([[1 - p], [p]])), gamma=1.0, **kwargs)
+
+
+@given(st.floats(0.02, 0.98))
+def test_the_corridors_value_and_gradient_are_those_of_j(p):
+    model, j = corridor(p), (2 * p - 4) / (p * (1 - p))
+    slope = (2 * p**2 - 8 * p + 4) / (p * (1 - p)) ** 2
+    assert analysis.exact_score(model) == analysis.exact_values(model)[0] == pytest.approx(j, rel=1e-5)
+    assert analysis.state_visitation(model).sum() == pytest.approx(-j, rel=1e-5)
+    (gradient,) = analysis.exact_gradient(model).values()
+    np.testing.assert_allclose(gradient[:, 0], slope * p * (1 - p) * np.array([-1, 1]), rtol=1e-4, atol=1e-4)
+
+
+@given(st.floats(0.02, 0.98))
+def test_the_continuing_corridors_rate_is_one_over_the_walks_length(p):
+    rate = analysis.exact_average_reward(corridor(p), "ShortCorridorContinuing-v0")
+    assert rate == pytest.approx(p * (1 - p) / (4 - 2 * p), rel=1e-4)
+
+
+@pytest.mark.parametrize("env_id", ["FrozenLake-v1", CLIFF, TAXI])
+@pytest.mark.parametrize("policy", ["LinearPolicy", "MlpPolicy"])
+def test_the_exact_gradient_agrees_with_finite_differences(env_id, policy):
+    model = REINFORCE(policy, env_id, gamma=0.9)
+    randomise(model.policy, 0.2)
+    gradient, named = analysis.exact_gradient(model), dict(model.policy.named_parameters())
+    norm = np.sqrt(sum((part**2).sum() for part in gradient.values()))
+    rng = np.random.default_rng(0)
+    direction = {name: part / norm + rng.normal(size=part.shape) / part.size**0.5 for name, part in gradient.items()}
+    scores = []
+    for step in (2e-3, -4e-3):
+        for name, part in direction.items():
+            named[name].data += step * th.tensor(part)
+        scores.append(analysis.exact_score(model))
+    assert (scores[0] - scores[1]) / 4e-3 == pytest.approx(sum(np.vdot(gradient[n], direction[n]) for n in gradient), rel=5e-3)
+
+
+def test_exact_values_agree_with_value_iteration():
+    model = A2C("MlpPolicy", "FrozenLake-v1", gamma=0.9)
+    randomise(model.policy, 0.2)
+    pi, table = model.policy.get_distribution(th.arange(16)).distribution.probs.tolist(), gym.make("FrozenLake-v1").unwrapped.P
+    v = np.zeros(16)
+    for _ in range(150):
+        v = [sum(pi[s][a] * p * (r + 0.9 * v[n] * (not end)) for a in range(4) for p, n, r, end in table[s][a]) for s in table]
+    np.testing.assert_allclose(analysis.exact_values(model), v, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda: REINFORCE("MlpPolicy", "CartPole-v1"), "transition table"),
+        (lambda: REINFORCE("MlpPolicy", gym.wrappers.TransformReward(gym.make("FrozenLake-v1"), abs)), "TransformReward"),
+        (lambda: corridor(0.5, env="ShortCorridorContinuing-v0"), "never end"),
+    ],
+)
+def test_what_has_no_exact_value_is_refused(model, message):
+    with pytest.raises(ValueError, match=message):
+        analysis.exact_values(model())
+
+
+def test_the_report_shows_what_a_baseline_buys_and_no_bias():
+    plain, with_baseline = corridor(0.3), corridor(0.3, BaselineREINFORCE, critic_learning_rate=2e-3)
+    before = whole_state(with_baseline)
+    reports = [analysis.gradient_report(model, 2500, warmup_batches=300) for model in (plain, with_baseline)]
+    assert all(report.bias < 3 * report.standard_error and report.cosine > 0.99 for report in reports)
+    assert reports[1].variance < 0.6 * reports[0].variance
+    assert "bias" in str(reports[0])
+    np.testing.assert_equal(whole_state(with_baseline), before)
+
+
+def test_the_report_finds_the_bias_of_batch_normalisation_and_works_without_a_table():
+    report = analysis.gradient_report(corridor(0.3, normalize_advantage="batch"), 300)
+    assert report.bias > 10 * report.standard_error
+    model, twin = (textbook(REINFORCE, "LinearPolicy", wander(), 0.0) for _ in range(2))
+    report = analysis.gradient_report(model, 20)
+    samples = np.array([twin.estimate_gradient()["action_net.weight"].ravel() for _ in range(20)])
+    np.testing.assert_allclose([report.mean, report.variances], [samples.mean(axis=0), samples.var(axis=0, ddof=1)], rtol=1e-4)
+    assert report.bias is None
+    with pytest.raises(TypeError, match="Monte-Carlo"):
+        analysis.gradient_report(ActorCritic("MlpPolicy", "CartPole-v1"))
+
+
+def make_model(seed):
+    return REINFORCE("LinearPolicy", "sb3_reinforce:ShortCorridor-v0", n_steps=50, seed=seed)
+
+
+def run_three(**kwargs):
+    return [
+        run.scores.tolist() for run in analysis.run_seeds(make_model, 3, 10**6, max_episodes=20, progress_bar=False, **kwargs)
+    ]
+
+
+def test_parallel_seeds_give_what_one_process_does():
+    alone = run_three(n_jobs=1)
+    assert alone[0] != alone[1] and set(map(len, alone)) == {20}
+    assert run_three(n_jobs=2) == alone
+
+
+def test_seeds_run_on_a_local_dask_cluster():
+    distributed = pytest.importorskip("distributed")
+    cluster = distributed.LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
+    with cluster, distributed.Client(cluster), joblib.parallel_config("dask"):
+        remote = run_three()
+    assert remote == run_three(n_jobs=1)
+
+
+@pytest.mark.parametrize("algorithm", [REINFORCE, ActorCritic, A2C])
+def test_recorders_see_the_episodes_that_the_model_counts(algorithm, tmp_path):
+    recorders = [analysis.EpisodeRecorder(), analysis.EpisodeRecorder()]
+    model = algorithm("MlpPolicy", wander(4), stats_window_size=1000).learn(200, recorders)
+    for recorder in recorders:
+        assert recorder.run.scores.tolist() == [episode["r"] for episode in model.ep_info_buffer]
+        assert np.all(np.diff(recorder.run.steps) >= 0)
+
+
+def test_side_by_side_runs_are_each_the_books_loop(monkeypatch):
+    played = []
+    step = gym.make_vec("ShortCorridor-v0").step.__func__
+
+    def recording_step(env, actions):
+        result = step(env, actions)
+        played.append((np.array(actions), result[1] != 0, result[2]))
+        return result
+
+    monkeypatch.setattr("sb3_reinforce.envs.ShortCorridorVectorEnv.step", recording_step)
+    settings = dict(learning_rate=0.01, critic_learning_rate=0.1, initial_weights=[[0.3], [0.0]], seed=0)
+    scores, final = analysis.run_side_by_side(BaselineREINFORCE, "ShortCorridor-v0", 4, 5, **settings)
+    theta, w = np.tile([0.3, 0.0], (4, 1)), np.zeros(4)
+    for episode in range(5):
+        for run, length in enumerate((-scores[:, episode]).astype(int)):
+            actions = [actions[run] for actions, real, _ in played if real[run]][:length]
+            for t, action in enumerate(actions):
+                delta = t - length - w[run]
+                w[run] += 0.1 * delta
+                theta[run] += 0.01 * delta * (np.eye(2)[action] - np.exp(theta[run]) / np.exp(theta[run]).sum())
+        ended = np.logical_or.accumulate([arrived for *_, arrived in played]).all(axis=1)
+        del played[: ended.argmax() + 1]
+    np.testing.assert_allclose(final[:, :, 0], theta, atol=1e-4)
+
+
+def test_plots_draw_the_numbers_and_keep_names_as_text(tmp_path):
+    ax = analysis.plot_scores([0, 2, 4, 12], window=2, threshold=5, title="$1 or $2", path=tmp_path / "new" / "scores.png")
+    assert [list(line.get_ydata()) for line in ax.lines] == [[0, 2, 4, 12], [0, 1, 3, 8], [5, 5]]
+    name = r"_costs $\nonsense$"
+    ax = analysis.plot_curves({name: np.array([[0.0, 2.0], [2.0, 6.0]])}, path=tmp_path / "curves.png")
+    assert list(ax.lines[0].get_ydata()) == [1, 4] and ax.get_legend().get_texts()[0].get_text() == name
+    assert ax.collections[0].get_paths()[0].vertices[:, 1].max() == pytest.approx(4 + 1.96 * 2, abs=1e-3)
+    assert all(path.stat().st_size for path in (tmp_path / "new" / "scores.png", tmp_path / "curves.png"))
+
+
+def test_a_run_is_solved_only_by_a_full_window():
+    run = analysis.Run(np.array([9, 0, 0, 6, 6, 6.0]), np.arange(6), np.arange(6.0))
+    assert (run.solved_at(4, window=3), run.solved_at(7, window=3)) == (4, None)

@@ -1,0 +1,187 @@
+"""The NumPy path, the torch path and the policy's own methods compute the same things."""
+
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.torch_layers import FlattenExtractor
+
+from sb3_reinforce import REINFORCE, ActorCritic, BaselineREINFORCE, ObservationNormalizer
+from sb3_reinforce.policies.numpy_network import NumpyNetwork
+from sb3_reinforce.policies.view import PolicyView
+from tests.helpers import (
+    ALL,
+    IMAGE,
+    THREE_CHOICES,
+    TWO_FORCES,
+    VECTOR,
+    Actions,
+    MaskedWander,
+    SubclassedPolicy,
+    quick,
+    randomise,
+    wander,
+    weights,
+)
+
+ACTION_SPACES = [THREE_CHOICES, TWO_FORCES, spaces.Box(-1, 1, (2, 2)), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(3)]
+MIXED = spaces.Dict(position=VECTOR, mode=spaces.Discrete(3), switches=spaces.MultiBinary(2))
+OBSERVATION_SPACES = [spaces.Discrete(4), spaces.MultiDiscrete([2, 3]), spaces.Box(-1, 1, (2, 2), np.float64), IMAGE, MIXED]
+NORMALIZED = dict(features_extractor_class=ObservationNormalizer)
+CASES = [
+    *[("MlpPolicy", VECTOR, space, {}) for space in ACTION_SPACES],
+    *[("MultiInputPolicy" if space is MIXED else "MlpPolicy", space, THREE_CHOICES, {}) for space in OBSERVATION_SPACES],
+    *[("LinearPolicy", VECTOR, space, {}) for space in ACTION_SPACES],
+    ("MlpPolicy", VECTOR, TWO_FORCES, dict(activation_fn=th.nn.ReLU, net_arch=[8], **NORMALIZED)),
+    ("MultiInputPolicy", MIXED, THREE_CHOICES, NORMALIZED),
+    ("StateDependentStdPolicy", VECTOR, TWO_FORCES, dict(log_std_init=-0.5)),
+    ("LinearPolicy", MIXED, THREE_CHOICES, dict(min_action_prob=0.3)),
+    ("LinearPolicy", spaces.Discrete(4), TWO_FORCES, dict(state_features=lambda s: [1, s / 4], log_std_init=-1.0)),
+    ("LinearPolicy", VECTOR, THREE_CHOICES, dict(action_features=lambda s, a: [s[a], a == 1])),
+    ("MaskableMlpPolicy", VECTOR, THREE_CHOICES, {}),
+    ("MaskableMlpPolicy", VECTOR, spaces.MultiBinary(2), {}),
+]
+cases = pytest.mark.parametrize(("policy", "observation_space", "action_space", "policy_kwargs"), CASES)
+
+
+def is_fast(model):
+    return isinstance(PolicyView(model.policy).actor, NumpyNetwork)
+
+
+def build(algorithm, policy, observation_space, action_space, policy_kwargs, **kwargs):
+    kind = dict(env_class=MaskedWander) if "Maskable" in policy else {}
+    env = wander(2, observation_space=observation_space, action_space=action_space, **kind)
+    return quick(algorithm, policy, env, policy_kwargs=policy_kwargs, **kwargs)
+
+
+@cases
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [(BaselineREINFORCE, dict(ent_coef=0.1)), (ActorCritic, dict(actor_lambda=0.5, critic_lambda=0.5, ent_coef=0.1))],
+)
+def test_fast_and_torch_paths_pick_the_same_actions(
+    policy, observation_space, action_space, policy_kwargs, algorithm, settings
+):
+    outcomes = []
+    for fast in (True, False):
+        model, actions = build(algorithm, policy, observation_space, action_space, policy_kwargs, **settings), Actions()
+        if not fast:
+            model.policy.action_net.register_forward_hook(lambda *_: None)
+        assert is_fast(model) == fast
+        start = weights(model)
+        outcomes.append((weights(model.learn(80, actions)) - start, actions.taken))
+    (fast_change, fast_actions), (torch_change, torch_actions) = outcomes
+    np.testing.assert_allclose(fast_actions, torch_actions, atol=1e-3)
+    assert np.linalg.norm(fast_change - torch_change) < 0.01 * np.linalg.norm(torch_change)
+
+
+@cases
+def test_predict_is_the_policys_predict(policy, observation_space, action_space, policy_kwargs):
+    model = build(REINFORCE, policy, observation_space, action_space, policy_kwargs).learn(40)
+    randomise(model.policy, 0.2)
+    for observation in (model.env.reset(), *(observation_space.sample() for _ in range(5))):
+        ours, theirs = model.predict(observation, deterministic=True), model.policy.predict(observation, deterministic=True)
+        assert (type(ours[0]), ours[0].shape, ours[0].dtype, ours[1]) == (np.ndarray, theirs[0].shape, theirs[0].dtype, None)
+        np.testing.assert_allclose(ours[0], theirs[0], atol=1e-5)
+
+
+def test_stochastic_predict_follows_the_policy_and_torchs_seed():
+    model, observations = quick(REINFORCE), np.ones((20_000, 3), np.float32)
+    randomise(model.policy, 0.15)
+    th.manual_seed(3)
+    actions, _ = model.predict(observations)
+    expected = model.policy.get_distribution(th.ones(1, 3)).distribution.probs[0].detach()
+    np.testing.assert_allclose(np.bincount(actions) / len(actions), expected, atol=0.015)
+    th.manual_seed(3)
+    np.testing.assert_array_equal(model.predict(observations)[0], actions)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda policy: policy.load_from_vector(-policy.parameters_to_vector()),
+        lambda policy: setattr(policy, "action_net", th.nn.Linear(64, 2)),
+        lambda policy: policy.action_net.register_forward_hook(lambda _, inputs, output: output + 0.5),
+        lambda policy: policy.mlp_extractor.policy_net.append(th.nn.Sigmoid()),
+    ],
+)
+def test_predict_notices_a_changed_policy(change):
+    model, observation = quick(REINFORCE, env=wander(action_space=TWO_FORCES)).learn(20), np.ones(3, np.float32)
+    before = model.predict(observation, deterministic=True)[0]
+    change(model.policy)
+    after = model.predict(observation, deterministic=True)[0]
+    assert not np.allclose(before, after)
+    np.testing.assert_allclose(after, model.policy.predict(observation, deterministic=True)[0], atol=1e-6)
+
+
+def test_only_exact_stock_types_take_the_fast_path():
+    class Doubled(FlattenExtractor):
+        def forward(self, observations):
+            return 2 * observations
+
+    class Steeper(th.nn.Tanh):
+        def forward(self, x):
+            return super().forward(2 * x)
+
+    assert is_fast(quick(REINFORCE))
+    assert not is_fast(quick(REINFORCE, SubclassedPolicy))
+    assert not is_fast(quick(REINFORCE, policy_kwargs=dict(features_extractor_class=Doubled)))
+    assert not is_fast(quick(REINFORCE, policy_kwargs=dict(activation_fn=Steeper)))
+
+
+def test_an_overridden_forward_chooses_the_actions():
+    class AlwaysLast(SubclassedPolicy):
+        def forward(self, obs, deterministic=False):
+            actions, values, log_probs = super().forward(obs, deterministic)
+            return th.full_like(actions, 2), values, log_probs
+
+    actions = Actions()
+    quick(REINFORCE, AlwaysLast).learn(40, actions)
+    assert np.all(np.array(actions.taken) == 2)
+
+
+@pytest.mark.parametrize("algorithm", ALL)
+@pytest.mark.parametrize("policy", ["MlpPolicy", SubclassedPolicy])
+def test_one_seed_gives_one_result(algorithm, policy):
+    first, again, other = (weights(quick(algorithm, policy, wander(2), seed=seed).learn(60)) for seed in (5, 5, 6))
+    np.testing.assert_array_equal(first, again)
+    assert not np.allclose(first, other)
+
+
+def test_a_global_seed_serves_when_the_model_has_none():
+    def run():
+        th.manual_seed(0)
+        np.random.seed(0)
+        return weights(REINFORCE("MlpPolicy", make_vec_env("CartPole-v1", seed=0)).learn(600))
+
+    np.testing.assert_array_equal(run(), run())
+
+
+def test_a_deep_copy_learns_apart_from_its_original():
+    model = quick(BaselineREINFORCE).learn(40)
+    before, copy = weights(model), deepcopy(model)
+    copy.learn(40, reset_num_timesteps=False)
+    np.testing.assert_array_equal(weights(model), before)
+    np.testing.assert_array_equal(weights(model.learn(40, reset_num_timesteps=False)), weights(copy))
+
+
+def test_frozen_weights_stay_frozen():
+    model = quick(BaselineREINFORCE).learn(20)
+    first, last = model.policy.mlp_extractor.policy_net[0].requires_grad_(False), model.policy.action_net
+    before = first.weight.clone(), last.weight.clone()
+    model.learn(40)
+    assert th.equal(first.weight, before[0]) and not th.equal(last.weight, before[1])
+
+
+@pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("policy", "space"), [("MlpPolicy", VECTOR), ("CnnPolicy", IMAGE), ("MlpLstmPolicy", VECTOR)])
+def test_a_gpu_makes_the_cpus_update(policy, space):
+    sgd = dict(policy_kwargs=dict(optimizer_class=th.optim.SGD), learning_rate=0.1)
+    on_cpu, on_gpu = (
+        quick(BaselineREINFORCE, policy, wander(observation_space=space), device=d, **sgd) for d in ("cpu", "cuda")
+    )
+    on_gpu.policy.load_state_dict(on_cpu.policy.state_dict())
+    np.testing.assert_allclose(weights(on_gpu.learn(1)), weights(on_cpu.learn(1)), atol=1e-3)
