@@ -12,7 +12,10 @@ from sb3_reinforce import BaselineREINFORCE
 from sb3_reinforce.analysis import EpisodeRecorder, plot_scores
 
 N_ITEMS, CAPACITY, MAX_WEIGHT = 20, 250, 100
-SETTINGS = dict(baseline="leave_one_out", group_size=8, n_episodes=32, gamma=1.0, reward_to_go=False)
+STEPS = 400_000
+# Four instances an update, each played eight times. An item's worth is nearly linear in its value and weight, so the
+# policy has no hidden layer.
+SETTINGS = dict(baseline="leave_one_out", group_size=8, n_episodes=32, gamma=1.0, policy_kwargs=dict(net_arch=[]))
 
 
 class Knapsack(gym.Env):
@@ -68,12 +71,12 @@ def evaluate(model, n_instances=1000):
 
 
 def make_model(seed):
-    return BaselineREINFORCE("MaskableMlpPolicy", Knapsack(), seed=seed, **SETTINGS)
+    return BaselineREINFORCE("MaskableMlpPolicy", Knapsack(), seed=seed, reward_to_go=False, **SETTINGS)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1_000_000)
+    parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, default=Path("runs/knapsack"))
     args = parser.parse_args()

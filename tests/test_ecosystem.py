@@ -3,7 +3,6 @@
 import csv
 import json
 
-import ale_py
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -29,7 +28,6 @@ from sb3_reinforce import REINFORCE, AllActionsPolicyGradient, BaselineREINFORCE
 from sb3_reinforce.policies.numpy_network import NumpyNetwork
 from tests.helpers import ALL, IMAGE, MONTE_CARLO, TWO_FORCES, OverridingPolicy, Tape, Wander, quick, wander, weights
 
-gym.register_envs(ale_py)
 every_class = pytest.mark.parametrize("algorithm", ALL)
 
 
@@ -110,8 +108,9 @@ def test_frame_stacking_is_learned_from_as_it_was_seen(algorithm):
 
 
 @every_class
+@pytest.mark.full_setup
 def test_a_real_atari_game(algorithm):
-    env = VecFrameStack(make_atari_env("BreakoutNoFrameskip-v4", 1, seed=0), 4)
+    env = VecFrameStack(make_atari_env("ale_py:BreakoutNoFrameskip-v4", 1, seed=0), 4)
     model = quick(
         algorithm, "CnnPolicy", env, ent_coef=0.01, policy_kwargs=dict(features_extractor_kwargs=dict(features_dim=16))
     )
@@ -121,6 +120,7 @@ def test_a_real_atari_game(algorithm):
 
 
 @every_class
+@pytest.mark.full_setup
 def test_video_recording_and_evaluation(algorithm, tmp_path):
     env = VecVideoRecorder(make_vec_env("ShortCorridor-v0"), str(tmp_path), lambda step: step == 0, video_length=5)
     model = quick(algorithm, env=env).learn(20)

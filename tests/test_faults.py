@@ -248,7 +248,7 @@ def test_the_natural_gradient_takes_a_learning_rate_from_load_alone(tmp_path):
         (spaces.Dict(inner=spaces.Dict(a=VECTOR)), THREE_CHOICES, "FlattenObservation"),
         (spaces.Text(5), THREE_CHOICES, "not supported"),
         (VECTOR, spaces.Dict(a=THREE_CHOICES), "TransformAction"),
-        (VECTOR, spaces.MultiBinary([2, 2]), "one dimension"),
+        (VECTOR, spaces.MultiBinary([2, 2]), "Multi-dimensional"),
         (VECTOR, spaces.Box(-np.inf, 1, (1,)), "finite"),
     ],
 )

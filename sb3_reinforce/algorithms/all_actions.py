@@ -16,6 +16,7 @@ from sb3_reinforce.estimators.critic import ActionValues, fit_report
 
 ACTOR_RATE_FACTOR = 1 / 3
 CRITIC_RATE_FACTOR = 3
+N_CRITIC_EPOCHS = 10
 
 
 class AllActionsPolicyGradient(MonteCarloAlgorithm):
@@ -25,7 +26,8 @@ class AllActionsPolicyGradient(MonteCarloAlgorithm):
     It also takes the arguments of ``MonteCarloAlgorithm``.
 
     :param critic_learning_rate: A number, a schedule, or ``"auto"``.
-    :param n_critic_epochs: The critic's optimizer steps on each batch.
+    :param n_critic_epochs: The critic's optimizer steps on each batch. By default 10, and the book's 1 with
+        ``normalize_advantage=False``.
     """
 
     algorithm: ClassVar[str] = "AllActionsPolicyGradient"
@@ -37,7 +39,7 @@ class AllActionsPolicyGradient(MonteCarloAlgorithm):
         learning_rate: float | Schedule | None = None,
         *,
         critic_learning_rate: float | Schedule | str | None = None,
-        n_critic_epochs: int = 1,
+        n_critic_epochs: int | None = None,
         **kwargs: Any,
     ) -> None:
         self.critic_learning_rate = critic_learning_rate
@@ -45,7 +47,7 @@ class AllActionsPolicyGradient(MonteCarloAlgorithm):
         super().__init__(policy, env, learning_rate, **kwargs)
 
     def _baseline(self) -> Baseline:
-        return self._critic(ActionValues, self.n_critic_epochs)
+        return self._critic(ActionValues, self.n_critic_epochs or (N_CRITIC_EPOCHS if self.normalize_advantage else 1))
 
     def _advantages(self, batch: Batch, baseline: Baseline) -> tuple[np.ndarray, dict[str, float]]:
         action_values = baseline.predict(batch).astype(np.float64)
@@ -55,7 +57,7 @@ class AllActionsPolicyGradient(MonteCarloAlgorithm):
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
-        check.require_count(self, "n_critic_epochs")
+        check.require_count(self, "n_critic_epochs", optional=True)
         check.refuse_if(
             not isinstance(self.action_space, spaces.Discrete),
             f"{self.algorithm} sums over Discrete actions, not {self.action_space}. Use BaselineREINFORCE.",

@@ -378,7 +378,7 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto") -> None:
         """As in SB3, but parameters that do not fit leave the model as it was."""
-        before = deepcopy(self.get_parameters())
+        before: Any = deepcopy(self.get_parameters())
         try:
             super().set_parameters(load_path_or_dict, exact_match, device)
         except Exception:

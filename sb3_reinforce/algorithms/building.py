@@ -8,6 +8,8 @@ from torch import nn
 from sb3_reinforce.policies.catalogue import is_maskable
 
 REFERENCE_WIDTH = 64
+#: With no hidden layer, each weight has much further to go.
+LINEAR_FACTOR = 10
 SHARING = "share_features_extractor"
 
 
@@ -44,6 +46,3 @@ def rate_for_width(rate: float, policy: Any) -> float:
         if isinstance(module, nn.Linear | nn.LSTM) and module not in last_layers
     ]
     return rate * REFERENCE_WIDTH / max(*widths, REFERENCE_WIDTH) if widths else rate * LINEAR_FACTOR
-
-
-LINEAR_FACTOR = 10

@@ -8,7 +8,7 @@ import torch as th
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from sb3_reinforce.estimators.weights import Weights, bind_weights
+from sb3_reinforce.estimators.weights import bind_weights
 from sb3_reinforce.policies.linear import extract
 from sb3_reinforce.policies.network import Steps
 from sb3_reinforce.policies.normalizer import ObservationNormalizer
@@ -23,7 +23,7 @@ class Learner:
         policy.set_training_mode(False)
         self.view = view = PolicyView(policy, q_net)
         self.actor = bind_weights(view.actor, policy.optimizer, "policy")
-        self.critic: Weights | None = critic_optimizer and bind_weights(view.critic, critic_optimizer, "critic")
+        self.critic = None if critic_optimizer is None else bind_weights(view.critic, critic_optimizer, "critic")
         view.remember_layout()
         modules = list(policy.modules())
         self._normalizers = [module for module in modules if isinstance(module, ObservationNormalizer)]

@@ -116,10 +116,8 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
     def _advantages(self, batch: Batch, baseline: Baseline) -> tuple[np.ndarray, dict[str, float]]:
         values = np.asarray(baseline.predict(batch), dtype=np.float64)
         if values.shape != batch.returns.shape or not all_finite(values):
-            raise ValueError(
-                f"The baseline must give {len(batch)} finite values, one per step, so the update was not made. It gave "
-                f"shape {values.shape}{'' if all_finite(values) else ' with a NaN or infinity, which would make the gradient NaN'}."
-            )
+            flaw = f"shape {values.shape}" if all_finite(values) else "a NaN or infinity, which would make the gradient NaN"
+            raise ValueError(f"The baseline must give {len(batch)} finite values, one per step. It gave {flaw}.")
         return batch.returns - values, fit_report(values, batch.returns) if self._has_critic else {}
 
     def _fit(self, batch: Batch, baseline: Baseline) -> None:

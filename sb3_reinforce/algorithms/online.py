@@ -42,6 +42,9 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
     _endless: ClassVar[bool] = True
     discount_gradient = False
     _memory: TemporalDifference
+    #: This rollout's values, targets and figures for the log, and its steps for the input statistics.
+    _samples: list[tuple[np.ndarray, np.ndarray, tuple[float, ...]]]
+    _seen: list[Steps]
 
     def __init__(
         self,
@@ -183,7 +186,7 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
         check.require_fraction(self, "actor_lambda", "critic_lambda")
         check.refuse_if(
             is_recurrent(self.policy_class),
-            f"An LSTM is trained through whole episodes, and {self.algorithm} updates after every step. Use BaselineREINFORCE.",
+            f"An LSTM is trained through whole episodes, and {self.algorithm} updates at each step. Use BaselineREINFORCE.",
         )
         check.refuse_if(
             Ranks().count > 1,
@@ -197,8 +200,7 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
     def _setup_model(self) -> None:
         super()._setup_model()
         self._memory = TemporalDifference(self.n_envs, self.n_steps)
-        self._samples: list[tuple[np.ndarray, np.ndarray, tuple[float, ...]]] = []
-        self._seen: list[Steps] = []
+        self._samples, self._seen = [], []
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_memory", "_samples", "_seen"]

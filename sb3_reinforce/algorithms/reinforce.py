@@ -18,7 +18,11 @@ from sb3_reinforce.rollouts.episodes import Round, group_rounds
 
 NATURAL_DEFAULTS = {"target_kl": 0.01, "cg_max_steps": 10, "cg_damping": 0.1}
 N_CRITIC_EPOCHS = 2
-NATURAL_N_CRITIC_EPOCHS = 5
+# Natural steps are few and long, so the critic must do more to keep up.
+NATURAL_N_CRITIC_EPOCHS = 8
+NATURAL_CRITIC_LEARNING_RATE = 8e-3
+# A stepwise update takes hundreds of optimizer steps on each batch.
+STEPWISE_LEARNING_RATES = (1e-4, 1e-3)
 #: With a group baseline, the default ``n_episodes`` gives at least this many episodes over all envs.
 DEFAULT_BATCH_EPISODES = 8
 GROUP_BASELINES = ("leave_one_out", "greedy")
@@ -86,10 +90,9 @@ class REINFORCE(MonteCarloAlgorithm):
         return not (self.natural_gradient and name == "learning_rate")
 
     def _default_learning_rates(self) -> tuple[float | None, float]:
-        actor, critic = super()._default_learning_rates()
-        if self.stepwise:  # hundreds of optimizer steps are taken on each batch
-            return actor and actor / 30, critic / 3
-        return None if self.natural_gradient else actor, critic
+        if self.natural_gradient:
+            return None, NATURAL_CRITIC_LEARNING_RATE
+        return STEPWISE_LEARNING_RATES if self.stepwise else super()._default_learning_rates()
 
     def _idle_natural_arguments(self) -> list[str]:
         return [name for name in NATURAL_DEFAULTS if getattr(self, name) is not None and not self.natural_gradient]
@@ -123,7 +126,7 @@ class BaselineREINFORCE(REINFORCE):
     :param baseline: ``"value"``, a learned critic; a number; ``"leave_one_out"``, the mean of the group's other
         episodes; ``"greedy"``, the greedy policy's return from the same start; or your own ``Baseline``.
     :param critic_learning_rate: A number, a schedule, or ``"auto"`` for 0.1 / E[|grad v|^2].
-    :param n_critic_epochs: The critic's optimizer steps on each batch. By default 2, and 5 with the natural gradient.
+    :param n_critic_epochs: The critic's optimizer steps on each batch. By default 2, and 8 with the natural gradient.
     :param bootstrap_truncated: At a time limit, let the critic stand in for the missing tail. By default it does so if
         gamma < 1 and it predicts the reward to go.
     :param group_size: This many episodes of an env share a start state. Without it, a batch is one group.

@@ -31,7 +31,7 @@ class UserFeatures(BaseFeaturesExtractor):
     """Applies ``function(observation)``, or ``function(observation, action)`` for each of ``n_actions`` actions."""
 
     def __init__(self, observation_space: spaces.Space, function: Callable[..., ArrayLike], n_actions: int = 0) -> None:
-        arguments = [(action,) for action in range(n_actions)] or [()]
+        arguments: list[tuple[int, ...]] = [(action,) for action in range(n_actions)] or [()]
         super().__init__(observation_space, np.size(function(take(example_observation(observation_space), 0), *arguments[0])))
         self.function = function
         self._arguments = arguments
@@ -68,6 +68,8 @@ class LinearPolicy(ActorCriticPolicy):
     :param log_std_init: A constant added to log sigma.
     :param kwargs: SB3's ``features_extractor_class``, ``optimizer_class`` and their kin.
     """
+
+    action_net: nn.Linear
 
     def __init__(
         self,

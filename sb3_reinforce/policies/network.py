@@ -76,7 +76,8 @@ class Pass(Protocol):
 class Network(Protocol):
     """A function of some steps. Gradients are flat float32 vectors, in the order of ``parameters``."""
 
-    parameters: list[th.nn.Parameter]
+    @property
+    def parameters(self) -> list[th.nn.Parameter]: ...
 
     def output(self, steps: Steps) -> np.ndarray: ...
 

@@ -109,7 +109,8 @@ class GymVectorAdapter(VecEnv):
         self.vector_env.close()
 
     def get_images(self) -> Sequence[np.ndarray | None]:
-        return list(self.vector_env.render() or ())
+        frames: Any = self.vector_env.render()
+        return [] if frames is None else list(frames)
 
     def has_attr(self, attr_name: str) -> bool:
         core: Any = self.vector_env.unwrapped

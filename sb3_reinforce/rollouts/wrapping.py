@@ -31,7 +31,7 @@ def _check_space(space: Any, role: str) -> None:
         raise SpaceError(f"The {role} space {space} does not start at 0, which SB3 assumes. Shift it with {transform}.")
     flat_only = spaces.MultiDiscrete if role == "observation" else (spaces.MultiDiscrete, spaces.MultiBinary)
     if isinstance(space, flat_only) and len(space.shape) != 1:
-        raise SpaceError(f"The {role} space {space} must have one dimension. Flatten it with {transform}.")
+        raise SpaceError(f"Multi-dimensional {space} {role} space is not supported. Flatten it with {transform}.")
 
 
 def check_spaces(observation_space: spaces.Space, action_space: spaces.Space) -> None:

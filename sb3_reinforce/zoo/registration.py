@@ -14,7 +14,7 @@ from rl_zoo3.utils import ALGOS, SimpleLinearSchedule
 from sb3_reinforce import REINFORCE, ActorCritic, BaselineREINFORCE, ObservationNormalizer
 from sb3_reinforce.zoo.search import convert_hyperparams, sample_hyperparams
 
-ALGORITHMS = {"reinforce": REINFORCE, "baseline_reinforce": BaselineREINFORCE, "actor_critic": ActorCritic}
+ALGORITHMS: dict[str, Any] = {"reinforce": REINFORCE, "baseline_reinforce": BaselineREINFORCE, "actor_critic": ActorCritic}
 HYPERPARAMS = Path(__file__).parent / "hyperparams"
 
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 
-def convert_hyperparams(sampled: dict[str, Any]) -> dict[str, Any]:
+def convert_hyperparams(sampled_params: dict[str, Any]) -> dict[str, Any]:
     """A trial's parameters as constructor arguments."""
-    arguments = dict(sampled)
+    arguments = dict(sampled_params)
     arguments["gamma"] = 1 - arguments.pop("one_minus_gamma")
     if "n_steps_pow" in arguments:
         arguments["n_steps"] = 2 ** arguments.pop("n_steps_pow")

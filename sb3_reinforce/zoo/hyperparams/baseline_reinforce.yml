@@ -8,6 +8,7 @@ Swimmer-v5: &mujoco
   n_steps: 1000
   gamma: 0.9999
   learning_rate: lin_0.001
+  critic_learning_rate: 0.003
   n_critic_epochs: 5
   policy_kwargs: "dict(features_extractor_class=ObservationNormalizer, log_std_init=-0.5)"
 
@@ -19,3 +20,16 @@ HalfCheetah-v5:
 Hopper-v5:
   <<: *mujoco
   gamma: 0.995
+
+Walker2d-v5:
+  <<: *mujoco
+  gamma: 0.99
+  learning_rate: lin_0.0018
+  n_critic_epochs: 3
+
+Ant-v5:
+  <<: *mujoco
+  gamma: 0.95
+  n_steps: 2000
+  learning_rate: lin_0.001
+  policy_kwargs: "dict(features_extractor_class=ObservationNormalizer, log_std_init=-1.7)"
