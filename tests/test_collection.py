@@ -89,6 +89,16 @@ def test_chunks_do_not_change_the_update(policy, monkeypatch):
     np.testing.assert_allclose(change(), whole, atol=1e-6)
 
 
+def test_an_env_that_ignores_its_seed_is_pointed_out():
+    class Deaf(gym.Wrapper):
+        def reset(self, *, seed=None, options=None):
+            return self.env.reset()
+
+    with pytest.warns(UserWarning, match="self.np_random"):
+        quick(BaselineREINFORCE, env=Deaf(gym.make("CartPole-v1")), baseline="greedy", n_episodes=1).learn(1)
+
+
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("greedy", [False, True])
 def test_a_group_shares_its_start_and_no_other_does(greedy):
     settings = dict(baseline="greedy" if greedy else "leave_one_out", group_size=3, n_episodes=6)

@@ -59,7 +59,7 @@ def require(model: Any, name: str, valid: bool, expected: str) -> None:
     if not valid:
         value = getattr(model, name)
         hint = " That is text: in YAML, write 0.001 or !!float 1e-3." if isinstance(value, str) and value[:1].isdigit() else ""
-        raise ValueError(f"{name} must be {expected}, not {value!r}.{hint}")
+        raise ValueError(f"{name.lstrip('_')} must be {expected}, not {value!r}.{hint}")
 
 
 def require_fraction(model: Any, *names: str) -> None:

@@ -247,7 +247,9 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
             f"A maskable policy needs an env with an {MASK_METHOD}() method. Add one, or wrap the env in ActionMasker.",
         )
         self._cached_learner = None
-        self._ranks = Ranks()
+        if Ranks().count != self._ranks.count:  # the process group was joined or left after the model was built
+            self._ranks = Ranks()
+            self.set_random_seed(self.seed)
         if self._ranks.index:
             self.set_logger(Logger(None, []))
         previous = self._last_obs

@@ -54,6 +54,8 @@ class Learner:
 
     def update_input_statistics(self, chunks: Iterable[Steps], ranks: Ranks) -> None:
         """Show observation normalisers and batch-norm layers the steps that were just learned from."""
+        if not self.has_input_statistics:
+            return
         moments = {normalizer: np.zeros((3, normalizer.features_dim)) for normalizer in self._normalizers}
         for steps in chunks:
             for normalizer in self._normalizers:

@@ -86,27 +86,23 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
 
     def train(self) -> None:
         """theta += alpha sum_t gamma^t (G_t - b_t) grad ln pi(A_t | S_t), over a constant divisor."""
-        batch, baseline = self.rollout_buffer.get(), self._baseline()
+        batch, baseline, step_rule = self.rollout_buffer.get(), self._baseline(), self._step_rule()
         self._set_learning_rates()
         with self._all_or_nothing():
-            weights, bonuses, report = self._weigh_scores(batch, baseline)
-            report |= self._step_rule().apply(batch, weights, bonuses)
-            self._fit(batch, baseline)
+            returns = self._compute_returns(batch, baseline)
+            advantages, fit = self._advantages(batch, baseline)
+            report = step_rule.apply(batch, *self._score_weights(advantages, batch))
+            # Only now may the baseline and the statistics see the actions that they judged.
+            baseline.fit(batch, returns)
+            self._learner.update_input_statistics(batch.in_chunks(step_rule.view.recurrent), self._ranks)
         self._n_updates += 1
-        self._log_batch(batch, baseline, report)
+        self._log_batch(batch, baseline, report | fit)
 
-    def _weigh_scores(self, batch: Batch, baseline: Baseline) -> tuple[np.ndarray, np.ndarray | None, dict[str, float]]:
-        """Each step's weight on its score and on its entropy, and the figures to log."""
+    def _compute_returns(self, batch: Batch, baseline: Baseline) -> np.ndarray:
         batch.returns = self._returns(batch, self._tails(batch, baseline))
         if batch.greedy is not None:
             batch.greedy.returns = self._returns(batch.greedy, None)
-        advantages, report = self._advantages(batch, baseline)
-        advantages = self._normalizer()(advantages, batch)
-        # G_0 already discounts every reward from the start, so it never takes gamma^t as well.
-        discounts = self.gamma**batch.timesteps if self.discount_gradient and self.reward_to_go else np.ones(len(batch))
-        # Dividing by the steps or episodes that were actually collected would be biased: the policy decides them.
-        shares = discounts / batch.nominal_size
-        return (advantages.T * shares).T, self.ent_coef * shares if self.ent_coef else None, report
+        return batch.returns
 
     def _returns(self, batch: Batch, tails: np.ndarray | None) -> np.ndarray:
         refuse_non_finite("reward", batch.rewards)  # a callback may have edited them
@@ -114,18 +110,21 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         return returns if self.reward_to_go else batch.per_step(returns[batch.first_steps])
 
     def _advantages(self, batch: Batch, baseline: Baseline) -> tuple[np.ndarray, dict[str, float]]:
+        """G_t - b_t, and how well the baseline fits."""
         values = np.asarray(baseline.predict(batch), dtype=np.float64)
         if values.shape != batch.returns.shape or not all_finite(values):
             flaw = f"shape {values.shape}" if all_finite(values) else "a NaN or infinity, which would make the gradient NaN"
             raise ValueError(f"The baseline must give {len(batch)} finite values, one per step. It gave {flaw}.")
         return batch.returns - values, fit_report(values, batch.returns) if self._has_critic else {}
 
-    def _fit(self, batch: Batch, baseline: Baseline) -> None:
-        """Only now may the baseline and the statistics see this batch."""
-        baseline.fit(batch, batch.returns)
-        learner = self._learner
-        if learner.has_input_statistics:
-            learner.update_input_statistics(map(batch.steps, batch.chunks(learner.view.recurrent)), self._ranks)
+    def _score_weights(self, advantages: np.ndarray, batch: Batch) -> tuple[np.ndarray, np.ndarray | None]:
+        """Each step's weight on its score, and on its entropy."""
+        advantages = self._normalizer()(advantages, batch)
+        # G_0 already discounts every reward from the start, so it never takes gamma^t as well.
+        discounts = self.gamma**batch.timesteps if self.discount_gradient and self.reward_to_go else np.ones(len(batch))
+        # A mean over the steps or episodes actually collected would be biased: the policy decides how many there are.
+        shares = discounts / batch.nominal_size
+        return (advantages.T * shares).T, self.ent_coef * shares if self.ent_coef else None
 
     def collect_rollouts(  # type: ignore[override]
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: MonteCarloRolloutBuffer, n_rollout_steps: int | None
@@ -182,10 +181,11 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
             self.num_timesteps, self.ep_info_buffer, self.ep_success_buffer = kept
         batch, baseline, view = self.rollout_buffer.get(), self._baseline(), self._learner.view
         with self._all_or_nothing(keep=fit_baseline):
-            weights, bonuses, _ = self._weigh_scores(batch, baseline)
-            gradient = self._ranks.mean(policy_gradient(view, batch, weights, bonuses).gradient)
+            returns = self._compute_returns(batch, baseline)
+            advantages, _ = self._advantages(batch, baseline)
+            gradient = self._ranks.mean(policy_gradient(view, batch, *self._score_weights(advantages, batch)).gradient)
             if fit_baseline:
-                baseline.fit(batch, batch.returns)
+                baseline.fit(batch, returns)
         pieces = dict(zip(view.actor.parameters, views_of(th.from_numpy(gradient), view.actor.parameters), strict=True))
         return {name: pieces[parameter].numpy() for name, parameter in self.policy.named_parameters() if parameter in pieces}
 

@@ -1,5 +1,6 @@
 """REINFORCE (Sutton and Barto, section 13.3) and REINFORCE with a baseline (13.4)."""
 
+import warnings
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,7 +9,7 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_reinforce.algorithms import arguments as check
 from sb3_reinforce.algorithms.monte_carlo import MonteCarloAlgorithm
-from sb3_reinforce.estimators.baselines import Baseline, ConstantBaseline, GreedyBaseline, LeaveOneOutBaseline
+from sb3_reinforce.estimators.baselines import Baseline, ConstantBaseline, GreedyBaseline, LeaveOneOutBaseline, starts_agree
 from sb3_reinforce.estimators.batch import Batch
 from sb3_reinforce.estimators.critic import StepwiseValueBaseline, ValueBaseline
 from sb3_reinforce.estimators.step_rules import GradientStep, NaturalStep, StepwiseStep
@@ -171,6 +172,16 @@ class BaselineREINFORCE(REINFORCE):
         if self.baseline == "greedy":
             return GreedyBaseline(self.reward_to_go)
         return ConstantBaseline(float(self.baseline))
+
+    def _log_batch(self, batch: Batch, baseline: Baseline, report: dict[str, float]) -> None:
+        super()._log_batch(batch, baseline, report)
+        # VecNormalize's moving statistics make one start look like several.
+        if self._n_updates == 1 and self._shares_starts() and self._vec_normalize_env is None and not starts_agree(batch):
+            warnings.warn(
+                "Episodes of one group began with different observations, so the baseline removes less variance than it "
+                "could. Make the env's reset() call super().reset(seed=seed) and draw from self.np_random.",
+                stacklevel=2,
+            )
 
     def _tails(self, batch: Batch, baseline: Baseline) -> np.ndarray | None:
         if not isinstance(baseline, ValueBaseline):

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from sb3_reinforce.estimators.batch import Batch
+from sb3_reinforce.policies.network import take
 
 
 class Baseline(ABC):
@@ -28,6 +29,14 @@ class ConstantBaseline(Baseline):
 
     def predict(self, batch: Batch) -> np.ndarray:
         return np.full(len(batch), self.value, dtype=np.float64)
+
+
+def starts_agree(batch: Batch) -> bool:
+    """Whether each group's episodes, the greedy one included, began with the same observation."""
+    parts = [batch] if batch.greedy is None else [batch, batch.greedy]
+    _, leaders, groups = np.unique(np.concatenate([part.groups for part in parts]), return_index=True, return_inverse=True)
+    starts = take(batch.storage.observations, np.concatenate([part.rows[part.first_steps] for part in parts]))
+    return all(np.array_equal(x, x[leaders[groups]]) for x in (starts.values() if isinstance(starts, dict) else [starts]))
 
 
 def _group_totals(source: Batch, batch: Batch, reward_to_go: bool) -> np.ndarray:

@@ -95,6 +95,10 @@ class Batch:
             cuts = sorted({int(cut - self.timesteps[cut]) for cut in cuts})
         return [slice(start, stop) for start, stop in zip(cuts, [*cuts[1:], len(self)], strict=True)]
 
+    def in_chunks(self, whole_episodes: bool) -> Iterator[Steps]:
+        for rows in self.chunks(whole_episodes):
+            yield self.steps(rows)
+
     def in_time_order(self) -> Iterator[tuple[np.ndarray, Steps]]:
         """Each env's first step, then each env's second, and so on: their rows, and the steps."""
         envs = self.per_step(self.episode_envs)
