@@ -70,7 +70,7 @@ class Case:
             return VecFrameStack(make_atari_env("BreakoutNoFrameskip-v4", self.n_envs, seed=0), 4)
         if ours and self.native:
             return gym.make_vec(self.env, self.n_envs)
-        return make_vec_env(ENVS.get(self.env, self.env), self.n_envs)
+        return make_vec_env(ENVS.get(self.env, lambda: gym.make(self.env)), self.n_envs)
 
     def make_peer(self, **common):
         env, policy, policy_kwargs = self.make_env(ours=False), self.policy, dict(self.policy_kwargs)

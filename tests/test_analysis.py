@@ -6,6 +6,7 @@ import torch as th
 from hypothesis import given
 from hypothesis import strategies as st
 from stable_baselines3 import A2C
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_reinforce import REINFORCE, ActorCritic, BaselineREINFORCE, analysis
 from tests.helpers import randomise, textbook, wander, whole_state
@@ -81,6 +82,17 @@ def test_the_report_shows_what_a_baseline_buys_and_no_bias():
     assert reports[1].variance < 0.6 * reports[0].variance
     assert "bias" in str(reports[0])
     np.testing.assert_equal(whole_state(with_baseline), before)
+
+
+def test_the_report_does_not_call_a_positive_factor_bias():
+    report = analysis.gradient_report(corridor(0.3, n_steps=32), 100)
+    assert np.linalg.norm(report.mean - report.exact) > 10 * report.standard_error > 10 * report.bias
+
+
+def test_the_report_gives_running_statistics_a_history_and_leaves_vec_normalize_alone():
+    env = VecNormalize(wander(limit=1))
+    assert analysis.gradient_report(REINFORCE("LinearPolicy", env, n_episodes=1, seed=0), 20).variance > 0
+    assert env.training and env.obs_rms.count < 1
 
 
 def test_the_report_finds_the_bias_of_batch_normalisation_and_works_without_a_table():

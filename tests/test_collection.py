@@ -55,7 +55,7 @@ def test_a_batch_is_the_episodes_that_began_within_the_quota(n_envs, n_steps, se
 @pytest.mark.parametrize(("n_envs", "per_env"), [(1, 512), (8, 64), (600, 1)])
 def test_the_default_batch_is_shared_among_envs(n_envs, per_env):
     keeper = Keeper()
-    BaselineREINFORCE("LinearPolicy", wander(n_envs), baseline=keeper).learn(1)
+    assert BaselineREINFORCE("LinearPolicy", wander(n_envs), baseline=keeper).learn(1).n_steps == per_env
     assert keeper.batches[0].nominal_size == n_envs * per_env
 
 

@@ -252,3 +252,11 @@ def test_gsde_gives_each_env_its_own_noise_for_the_stated_time(frequency, squash
     actions = np.array([[step.action for step in row] for row in tape.rollouts[0]])
     assert np.allclose(actions[0], actions[1], atol=1e-4) and not np.allclose(actions[:, 0], actions[:, 1], atol=1e-4)
     assert np.allclose(actions[1], actions[2], atol=1e-4) == (frequency == -1)
+
+
+@pytest.mark.parametrize("n_envs", [1, 2])
+def test_gsde_gives_each_episode_its_own_noise(n_envs):
+    env = wander(n_envs, observation_space=gym.spaces.Box(1, 1 + 1e-6, (3,)), action_space=TWO_FORCES)
+    batch = quick(BaselineREINFORCE, env=env, n_episodes=6, use_sde=True).learn(1).rollout_buffer.get()
+    np.testing.assert_allclose(batch.actions[:, 0], batch.per_step(batch.actions[batch.first_steps, 0]), atol=1e-3)
+    assert len(np.unique(batch.actions[batch.first_steps, 0].round(3))) == 6 * n_envs

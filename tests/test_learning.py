@@ -111,3 +111,25 @@ def test_the_auto_rate_is_stable_when_long_episodes_are_summed():
     start = dict(initial_weights=[[1.47], [-1.47]], optimizer_class=th.optim.SGD)
     model = BaselineREINFORCE("LinearPolicy", "ShortCorridor-v0", 0.0, policy_kwargs=start, seed=0, **settings).learn(20_000)
     assert -500 < model.policy.value_net.weight.item() < 0
+
+
+def test_rounding_errors_are_not_taken_for_advantages():
+    model = BaselineREINFORCE("MlpPolicy", "MountainCar-v0", baseline="leave_one_out", n_episodes=7, seed=0)
+    np.testing.assert_array_equal(weights(model), weights(model.learn(2000)))  # every episode pays -200
+
+
+def test_a_critic_brought_from_elsewhere_is_not_shrunk():
+    model = BaselineREINFORCE("MlpPolicy", Quiz(), seed=0)
+    model.policy.value_net.bias.data += 100
+    assert model.learn(1).policy.predict_values(th.zeros(1, 2)) > 90
+
+
+def test_a_natural_step_keeps_its_kl_when_the_batch_is_sampled():
+    def pi():
+        return model.policy.get_distribution(th.tensor([[-1, 0], [1, 0], [0, 0.5], [0, 0.5]])).distribution
+
+    model = REINFORCE("LinearPolicy", Quiz(2, graded=1, hide=True), natural_gradient=True, n_steps=4100, seed=0)
+    model.reward_hook = lambda episode: episode.actions * [0, 1]  # all the gradient lies at t = 1
+    before = pi()
+    model.learn(1)
+    assert th.distributions.kl_divergence(before, pi()).mean().item() == pytest.approx(0.01, rel=0.2)

@@ -49,6 +49,8 @@ def test_mask_mistakes_are_named():
         model.predict(np.zeros(3), action_masks=[True] * 4)
     with pytest.raises(ValueError, match="MaskableMlpPolicy"):
         quick(REINFORCE).predict(np.zeros(3), action_masks=[True] * 3)
+    with pytest.raises(ValueError, match="MaskableMlpPolicy"):
+        quick(REINFORCE).learn(10, use_masking=True)
 
 
 def test_masks_work_in_subprocesses_with_the_maskable_eval_callback():

@@ -41,6 +41,7 @@ CASES = [
     ("LinearPolicy", MIXED, THREE_CHOICES, dict(min_action_prob=0.3)),
     ("LinearPolicy", spaces.Discrete(4), TWO_FORCES, dict(state_features=lambda s: [1, s / 4], log_std_init=-1.0)),
     ("LinearPolicy", VECTOR, THREE_CHOICES, dict(action_features=lambda s, a: [s[a], a == 1])),
+    ("LinearPolicy", VECTOR, THREE_CHOICES, dict(action_features=lambda s, a: [s[a]], **NORMALIZED)),
     ("MaskableMlpPolicy", VECTOR, THREE_CHOICES, {}),
     ("MaskableMlpPolicy", VECTOR, spaces.MultiBinary(2), {}),
 ]
@@ -170,9 +171,9 @@ def test_a_deep_copy_learns_apart_from_its_original():
 
 def test_frozen_weights_stay_frozen():
     model = quick(BaselineREINFORCE).learn(20)
-    first, last = model.policy.mlp_extractor.policy_net[0].requires_grad_(False), model.policy.action_net
+    first, last = model.policy.mlp_extractor.policy_net[0], model.policy.action_net
     before = first.weight.clone(), last.weight.clone()
-    model.learn(40)
+    model.learn(40, lambda *_: first.requires_grad_(False) is first)
     assert th.equal(first.weight, before[0]) and not th.equal(last.weight, before[1])
 
 
@@ -185,3 +186,19 @@ def test_a_gpu_makes_the_cpus_update(policy, space):
     )
     on_gpu.policy.load_state_dict(on_cpu.policy.state_dict())
     np.testing.assert_allclose(weights(on_gpu.learn(1)), weights(on_cpu.learn(1)), atol=1e-3)
+
+
+def test_online_learning_follows_weights_that_a_callback_replaces_or_freezes():
+    def meddle(*_):
+        if model.num_timesteps == 10:
+            model.policy.load_from_vector(weights(model))
+            seen.append(weights(model))
+        if model.num_timesteps == 22:
+            seen.append(weights(model))
+            model.policy.mlp_extractor.requires_grad_(False)
+        return True
+
+    model, seen = quick(ActorCritic, actor_lambda=0.8, critic_lambda=0.8), []
+    model.learn(40, meddle)
+    assert not np.array_equal(*seen)
+    assert (weights(model) != seen[1]).sum() == 4 * 65  # the two last layers

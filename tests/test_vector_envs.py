@@ -6,6 +6,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecCheckNan
 
 from sb3_reinforce import REINFORCE, ActorCritic, AverageRewardActorCritic, BaselineREINFORCE
 from tests.helpers import ALL, IMAGE, VECTOR, MaskedWander, Tape, Wander, quick, randomise, textbook, wander, weights
@@ -100,6 +101,15 @@ def test_worker_processes_learn_as_one_process_does(policy, make, settings, mode
     here, there = (quick(BaselineREINFORCE, policy, env, **settings).learn(40) for env in envs)
     there.env.close()
     np.testing.assert_array_equal(weights(here), weights(there))
+
+
+def test_gymnasiums_vector_wrappers_apply_and_sb3s_are_refused():
+    wrappers = gym.wrappers.vector
+    env = wrappers.DictInfoToList(wrappers.NormalizeReward(wrappers.RecordEpisodeStatistics(gym.make_vec("CartPole-v1", 3))))
+    model = quick(REINFORCE, env=env).learn(100)
+    assert set(model.rollout_buffer.rewards) != {1.0} and {e["r"] / e["l"] for e in model.ep_info_buffer} == {1.0}
+    with pytest.raises(ValueError, match="SB3's wrappers"):
+        quick(REINFORCE, env=VecCheckNan(gym.make_vec("CartPole-v1", 3)))
 
 
 def envpool_cartpoles(**kwargs):

@@ -150,8 +150,8 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
         )
 
     def _setup_model(self) -> None:
-        self._check_arguments()
         self._ranks = Ranks()
+        self._check_arguments()
         self.set_random_seed(self.seed)
         self.policy = build_policy(self)
         check.refuse_if(
@@ -269,12 +269,16 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
         tb_log_name: str | None = None,
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
-        use_masking: bool = True,
+        use_masking: bool | None = None,
     ) -> Self:
         """Train for at least ``total_timesteps`` steps. The arguments are SB3's, and ``use_masking`` is MaskablePPO's."""
         valid = (check.is_number(total_timesteps) or total_timesteps == np.inf) and total_timesteps >= 0
         check.refuse_if(not valid, f"total_timesteps must be a number of at least 0, not {total_timesteps!r}.")
-        self._use_masking = use_masking
+        check.refuse_if(
+            use_masking and not (catalogue.is_maskable(type(self.policy)) or catalogue.is_recurrent(type(self.policy))),
+            "This policy would ignore the masks. Use 'MaskableMlpPolicy' or one of its kin.",
+        )
+        self._use_masking = use_masking is None or use_masking
         tb_log_name = type(self).__name__ if tb_log_name is None else tb_log_name
         progress_bar = progress_bar and not Ranks().index
         total_timesteps, callback = self._setup_learn(
@@ -282,7 +286,7 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
         )
         iteration, env, rollout_buffer = 0, self.env, getattr(self, "rollout_buffer", None)
         assert env is not None
-        shared = CallbackLocals(locals())
+        shared = CallbackLocals(locals(), n_rollout_steps=self.n_steps)
         self._silent_rank = bool(self._ranks.index)
         try:
             callback.on_training_start(shared, globals())

@@ -9,7 +9,6 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from sb3_reinforce.estimators.weights import bind_weights
-from sb3_reinforce.policies.linear import extract
 from sb3_reinforce.policies.network import Steps
 from sb3_reinforce.policies.normalizer import ObservationNormalizer
 from sb3_reinforce.policies.numpy_features import flattened
@@ -25,6 +24,8 @@ class Learner:
         self.actor = bind_weights(view.actor, policy.optimizer, "policy")
         self.critic = None if critic_optimizer is None else bind_weights(view.critic, critic_optimizer, "critic")
         view.remember_layout()
+        self._parameters = view.all_parameters()
+        self._trainable = [parameter.requires_grad for parameter in self._parameters]
         modules = list(policy.modules())
         self._normalizers = [module for module in modules if isinstance(module, ObservationNormalizer)]
         self._batch_norms = [module for module in modules if isinstance(module, _NormBase) and module.track_running_stats]
@@ -35,6 +36,7 @@ class Learner:
         return (
             self.view.describes(policy)
             and not policy.training
+            and self._trainable == [parameter.requires_grad for parameter in self._parameters]
             and self.actor.is_current(policy.optimizer)
             and (self.critic is None or (critic_optimizer is not None and self.critic.is_current(critic_optimizer)))
         )
@@ -70,15 +72,14 @@ class Learner:
 
     def _inputs_of(self, normalizer: ObservationNormalizer, steps: Steps) -> np.ndarray:
         policy = self.view.policy
-        extractors = (policy.pi_features_extractor, policy.vf_features_extractor)
-        if normalizer in extractors:
+        if normalizer in (policy.pi_features_extractor, policy.vf_features_extractor):
             return flattened(policy.observation_space, policy.normalize_images)(steps.observations)
-        # It is a layer of the user's own extractor, so watch what reaches it.
+        # It is a layer of the user's own network, so watch what reaches it.
         seen: list[th.Tensor] = []
-        with normalizer.register_forward_pre_hook(lambda _, inputs: seen.append(normalizer.flatten(inputs[0]))), th.no_grad():
-            owner = next(extractor for extractor in extractors if normalizer in set(extractor.modules()))
-            extract(policy, owner, self.view.to_torch(steps.observations))
-        return th.cat(seen).cpu().numpy()
+        with normalizer.register_forward_pre_hook(lambda _, inputs: seen.append(normalizer.flatten(inputs[0]))):
+            for network in (self.view.actor, self.view.critic):
+                network.output(steps)
+        return seen[0].cpu().numpy()
 
     def _update_batch_norms(self, steps: Steps) -> None:
         actor, critic = self.view.actor, self.view.critic

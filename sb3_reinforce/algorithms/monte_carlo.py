@@ -51,7 +51,6 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
     """
 
     rollout_buffer: MonteCarloRolloutBuffer  # type: ignore[assignment]
-    n_steps: int | None  # type: ignore[assignment]
     reward_to_go = True
 
     def __init__(
@@ -83,6 +82,24 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         self.rollout_buffer_class = rollout_buffer_class  # type: ignore[assignment]
         self.rollout_buffer_kwargs = rollout_buffer_kwargs or {}
         super().__init__(policy, env, learning_rate, **kwargs)
+
+    @property  # type: ignore[override]
+    def n_steps(self) -> int | None:
+        """None with a fixed episode count. The default is derived afresh, as a model may be loaded into more envs."""
+        if self._given_n_steps is not None or self._counts_episodes():
+            return self._given_n_steps
+        return -(-DEFAULT_BATCH_STEPS // (self.n_envs * self._ranks.count))
+
+    @n_steps.setter
+    def n_steps(self, value: int | None) -> None:
+        vars(self)["n_steps"] = value
+
+    @property
+    def _given_n_steps(self) -> int | None:
+        return vars(self)["n_steps"]
+
+    def _counts_episodes(self) -> bool:
+        return self.n_episodes is not None
 
     def train(self) -> None:
         """theta += alpha sum_t gamma^t (G_t - b_t) grad ln pi(A_t | S_t), over a constant divisor."""
@@ -144,8 +161,8 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         return bool(outcomes.max() == FINISHED)
 
     def _collect(self, env: VecEnv, callback: BaseCallback, buffer: MonteCarloRolloutBuffer, n_steps: int | None) -> bool:
-        buffer.reset()
         callback.on_rollout_start()
+        buffer.reset()
         before = self.num_timesteps
         interaction = self._interaction(env, callback, self.sde_sample_freq)
         rounds = self._rounds(n_steps)
@@ -194,7 +211,8 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
     def _rounds(self, n_steps: int | None) -> list[Round]:
         if self.n_episodes is not None:
             return [Round(n_episodes=self.n_episodes)]
-        return [Round(n_steps=n_steps or -(-DEFAULT_BATCH_STEPS // (self.n_envs * self._ranks.count)))]
+        assert n_steps is not None
+        return [Round(n_steps=n_steps)]
 
     def _baseline(self) -> Baseline:
         raise NotImplementedError
@@ -259,7 +277,9 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         )
         check.require(self, "reward_hook", self.reward_hook is None or callable(self.reward_hook), "a function of an Episode")
         check.require(self, "rollout_buffer_class", not self._has_foreign_buffer(), "a subclass of MonteCarloRolloutBuffer")
-        check.refuse_if(self.n_steps and self.n_episodes, "n_episodes replaces n_steps, and both were given. Delete one.")
+        check.refuse_if(
+            self._given_n_steps and self.n_episodes, "n_episodes replaces n_steps, and both were given. Delete one."
+        )
         check.refuse_if(
             self.normalize_advantage == "group" and not self._has_groups(),
             "normalize_advantage='group' needs groups of two or more episodes. "

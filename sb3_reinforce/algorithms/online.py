@@ -80,6 +80,8 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
         self._needs_reset = True  # unless the rollout ends in good order
         self._set_learning_rates()
         for transition in interaction.transitions():
+            if interaction.listening and self._learner is not learner:  # a callback replaced weights: act on the new ones
+                learner, stop = self._learner, self.num_timesteps
             if scheduled:
                 self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
                 self._set_learning_rates()

@@ -196,6 +196,9 @@ class BaselineREINFORCE(REINFORCE):
         size = self.group_size or 1
         return self.n_episodes or size * -(-DEFAULT_BATCH_EPISODES // (size * self.n_envs))
 
+    def _counts_episodes(self) -> bool:
+        return super()._counts_episodes() or self._shares_starts() or self.baseline == "leave_one_out"
+
     def _shares_starts(self) -> bool:
         return self.group_size is not None or self.baseline == "greedy"
 
@@ -242,7 +245,7 @@ class BaselineREINFORCE(REINFORCE):
             f"baseline={self.baseline!r} makes no use of groups. Delete group_size, or use 'leave_one_out' or 'greedy'.",
         )
         check.refuse_if(
-            self.n_steps,
+            self._given_n_steps,
             "Group baselines need a fixed episode count: under n_steps an episode's length would decide how many peers "
             "it has, which is biased. Replace n_steps with n_episodes.",
         )

@@ -121,7 +121,7 @@ def run_seeds(
     :param stops: ``stop_at``, ``window`` and ``max_episodes``, for each run's ``EpisodeRecorder``.
     """
     joblib = import_extra("joblib", "analysis")
-    seeds = list(range(seeds) if isinstance(seeds, int) else seeds)
+    seeds = list(range(seeds) if isinstance(seeds, int) else map(int, seeds))
     jobs = [joblib.delayed(_run_one)(make_model, seed, total_timesteps, stops) for seed in seeds]
     # Not every backend can hand results over as they come; then the bar fills at the end.
     streams = joblib.parallel.get_active_backend()[0].supports_return_generator

@@ -1,13 +1,16 @@
 """The bias and variance of a model's gradient estimate, at fixed weights."""
 
 import io
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from sb3_reinforce.analysis.exact import NoTableError, exact_gradient
+
+MIN_WARMUP = 10
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,8 @@ class GradientReport:
     n_batches: int
     #: The exact gradient, if the env has a transition table.
     exact: np.ndarray | None
+    #: Whether the settings promise only the gradient's direction, as ``n_steps`` and ``normalize_advantage=True`` do.
+    scaled: bool
 
     @property
     def variance(self) -> float:
@@ -33,8 +38,11 @@ class GradientReport:
 
     @property
     def bias(self) -> float | None:
-        """|mean - exact|. Sizes compare only with ``n_episodes`` and ``normalize_advantage=False``; else see ``cosine``."""
-        return None if self.exact is None else float(np.linalg.norm(self.mean - self.exact))
+        """The distance of ``mean`` from the exact gradient or, if ``scaled``, from its nearest positive multiple."""
+        if self.exact is None:
+            return None
+        factor = max(self.mean @ self.exact, 0) / (self.exact @ self.exact or 1) if self.scaled else 1
+        return float(np.linalg.norm(self.mean - factor * self.exact))
 
     @property
     def cosine(self) -> float | None:
@@ -65,8 +73,27 @@ def gradient_report(model: Any, n_batches: int = 1000, warmup_batches: int = 0, 
     saved = io.BytesIO()
     model.save(saved)
     copy = type(model).load(saved, env=env, device=model.device)
-    for _ in range(warmup_batches):
-        copy.estimate_gradient(fit_baseline=True)
+    if copy.normalize_advantage is True and not copy.running_statistics:  # or every batch would be a first batch
+        warmup_batches = max(warmup_batches, MIN_WARMUP)
+    with _frozen(copy.get_vec_normalize_env()):
+        for _ in range(warmup_batches):
+            copy.estimate_gradient(fit_baseline=True)
+        return _sample(copy, n_batches)
+
+
+@contextmanager
+def _frozen(vec_normalize: Any) -> Iterator[None]:
+    if vec_normalize is None:
+        yield
+        return
+    training, vec_normalize.training = vec_normalize.training, False
+    try:
+        yield
+    finally:
+        vec_normalize.training = training
+
+
+def _sample(copy: Any, n_batches: int) -> GradientReport:
     mean: Any = 0.0
     squares: Any = 0.0
     for count in range(1, n_batches + 1):
@@ -78,4 +105,6 @@ def gradient_report(model: Any, n_batches: int = 1000, warmup_batches: int = 0, 
     with suppress(NoTableError):
         parts = exact_gradient(copy)
         exact = np.concatenate([parts.get(name, np.zeros_like(like)).ravel() for name, like in estimate.items()])
-    return GradientReport(mean, squares / (n_batches - 1), n_batches, exact)
+    return GradientReport(
+        mean, squares / (n_batches - 1), n_batches, exact, copy.n_steps is not None or copy.normalize_advantage is True
+    )

@@ -78,7 +78,8 @@ class ValueBaseline(Baseline):
     def calibrate(self, batch: Batch, returns: np.ndarray) -> None:
         """On a first batch: shrink an untrained critic whose random output would drown small returns."""
         layer = self._scalable_layer()
-        if layer is None:
+        # SB3 starts the bias at zero, so any other value means weights brought from elsewhere.
+        if layer is None or layer.bias is None or layer.bias.any():
             return
         size, noise = (mean_over_ranks(values**2, self.ranks) ** 0.5 for values in (returns, self._outputs(batch)))
         if 0 < CALIBRATION_MARGIN * size < noise < math.inf:

@@ -14,6 +14,7 @@ Statistics = dict[str, Any]
 MEAN_DECAY = 0.7
 SCALE_DECAY = 0.999
 EPSILON = 1e-8
+ROUNDING = 1e-10
 
 
 class RunningMean:
@@ -84,9 +85,9 @@ class RunningNormalizer(Normalizer):
         centred = advantages - self._mean_by_timestep(advantages, batch.timesteps) if self.centre else advantages
         running = RunningMean(self.statistics, "advantage_square", SCALE_DECAY)
         earlier = running.value
-        own, uncentred = self.ranks.mean(np.array([np.vdot(centred, centred), np.vdot(advantages, advantages)]) / centred.size)
-        # A batch of zeros, or of rounding errors, says nothing of the scale.
-        if own > EPSILON**2 * uncentred:
+        own, size = self.ranks.mean(np.array([np.vdot(x, x) / x.size for x in (centred, batch.returns)]))
+        # A batch of zeros, or of rounding errors in the returns, says nothing of the scale.
+        if own > ROUNDING**2 * size:
             running.add(own)
         elif earlier is None:
             return np.zeros_like(centred)

@@ -112,5 +112,8 @@ class NaturalStep(GradientStep):
         stride = -(-len(chunks) // FISHER_CHUNKS)
         if self.view.recurrent:
             return [batch.steps(rows) for rows in chunks[::stride]]
-        spaced = np.arange(0, len(batch), stride)
-        return [batch.steps(rows) for rows in np.array_split(spaced, -(-len(spaced) // batch.chunk_rows))]
+        if stride == 1:
+            return [batch.steps(rows) for rows in chunks]
+        # At random: every k-th row could miss some t of every episode, and with it the KL there.
+        drawn = np.random.default_rng(len(batch)).choice(len(batch), FISHER_CHUNKS * batch.chunk_rows, replace=False)
+        return [batch.steps(rows) for rows in np.split(drawn, FISHER_CHUNKS)]

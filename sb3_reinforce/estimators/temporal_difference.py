@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,6 +47,7 @@ class TemporalDifference:
     def __init__(self, n_envs: int, n_steps: int) -> None:
         self.n_envs = n_envs
         self.actor_trace, self.critic_trace = Trace(), Trace()
+        self._view: PolicyView | None = None
         #: The book's I: gamma^t in each env's episode.
         self.importance = np.ones(n_envs, dtype=np.float32)
         self.window = NStepWindow(n_envs, n_steps) if n_steps > 1 else None
@@ -66,6 +67,8 @@ class TemporalDifference:
         :param live: Which rows are real steps, if not all are.
         :param decays: gamma lambda, for the actor and for the critic.
         """
+        if view is not self._view:
+            self._follow(view)
         value = view.critic.trace(steps)
         deltas = targets - value.output[:, 0]
         ones = np.ones((len(deltas), 1), dtype=np.float32)
@@ -78,6 +81,16 @@ class TemporalDifference:
         if ent_coef:
             actor += scores.traced.gradient(scores.entropy_slope(importance * (ent_coef / self.n_envs)))
         return Directions(actor, critic, value.output[:, 0], deltas, scores)
+
+    def _follow(self, view: PolicyView) -> None:
+        """Traces are flat vectors, and mean nothing once the list of trainable weights has changed."""
+        layouts = [[list(map(id, net.parameters)) for net in (v.actor, v.critic)] for v in (self._view or view, view)]
+        if layouts[0] != layouts[1]:
+            self.actor_trace, self.critic_trace = Trace(), Trace()
+        self._view = view
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_view": None}
 
     def end_episodes(self, envs: np.ndarray) -> None:
         self.actor_trace.forget(envs)

@@ -109,6 +109,7 @@ class LinearPolicy(ActorCriticPolicy):
         if isinstance(space, spaces.Discrete) and self.action_features:
             self.share_features_extractor = False
             self.pi_features_extractor = UserFeatures(self.observation_space, self.action_features, int(space.n))
+            self.features_extractor = self.pi_features_extractor
             outputs = 1
         else:
             outputs = 2 * get_action_dim(space) if isinstance(space, spaces.Box) else spaces.flatdim(space)

@@ -6,6 +6,7 @@ from itertools import count, repeat
 from typing import Any
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 
 from sb3_reinforce.policies.heads import Head, apply_masks
@@ -54,14 +55,26 @@ def make_actor(view: PolicyView, rng: np.random.Generator | None, n_envs: int, s
     return act_with_memory if view.recurrent else act
 
 
+def _renew_sde_noise(policy: Any, envs: np.ndarray) -> None:
+    """An episode gets noise of its own. Otherwise a baseline made of its peers would cancel its exploration."""
+    distribution = policy.action_dist
+    old = distribution.exploration_matrices
+    policy.reset_noise(len(envs))
+    renewed = th.as_tensor(envs, device=old.device)[:, None, None]
+    distribution.exploration_matrices = th.where(renewed, distribution.exploration_matrices, old)
+
+
 def _policy_actor(view: PolicyView, greedy: bool, n_envs: int, sde_sample_freq: int) -> Actor:
     clock = count()
 
     def act(observations: Observations, starts: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         refuse_non_finite("observation", observations)  # torch would blame the distribution
         tick = next(clock)
-        if getattr(view.policy, "use_sde", False) and (tick == 0 or (sde_sample_freq > 0 and tick % sde_sample_freq == 0)):
-            view.policy.reset_noise(n_envs)
+        if getattr(view.policy, "use_sde", False):
+            if tick == 0 or (sde_sample_freq > 0 and tick % sde_sample_freq == 0):
+                view.policy.reset_noise(n_envs)
+            elif starts.any():
+                _renew_sde_noise(view.policy, starts)
         return view.sample_by_policy(Steps(observations, masks=masks), greedy)
 
     return act

@@ -202,6 +202,14 @@ class MonteCarloRolloutBuffer(BaseBuffer):
         self.get().rewards[:] = rewards
 
     @property
+    def returns(self) -> np.ndarray:
+        if not hasattr(batch := self.get(), "returns"):
+            raise AttributeError(
+                "The update computes the returns. Read them in the next _on_rollout_start(), or after learn()."
+            )
+        return batch.returns
+
+    @property
     def episode_starts(self) -> np.ndarray:
         return self.get().episode_starts
 

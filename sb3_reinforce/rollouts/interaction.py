@@ -39,6 +39,7 @@ class Interaction:
     ) -> None:
         self.model, self.env, self.callback, self.view = model, env, callback, view
         self.rng, self.masked, self.sde_sample_freq = rng, masked, sde_sample_freq
+        self.listening = type(callback) is not ConvertCallback or callback.callback is not None
 
     def reset(self, seed: int | None = None) -> None:
         if seed is not None:
@@ -59,7 +60,7 @@ class Interaction:
         act = make_actor(view, None if greedy else self.rng, n_envs, self.sde_sample_freq)
         translate, step = action_translator(view.policy), make_stepper(env)
         adapter = env.unwrapped if isinstance(env.unwrapped, GymVectorAdapter) else None
-        listening = type(callback) is not ConvertCallback or callback.callback is not None
+        listening = self.listening
         decision = LastDecision(view, n_envs)
         observations = map_observations(np.array, model._last_obs)
         starts: Any = model._last_episode_starts
@@ -84,6 +85,7 @@ class Interaction:
                         "actions": actions,
                         "clipped_actions": env_actions,
                         "action_masks": masks,
+                        "episode_starts": starts,
                         "new_obs": new_observations,
                         "rewards": rewards,
                         "dones": dones,

@@ -13,8 +13,10 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices,
 from sb3_reinforce.policies.network import Observations, map_observations, take
 
 
-def _info_of(infos: dict[str, Any], index: int) -> dict[str, Any]:
+def _info_of(infos: dict[str, Any] | list[dict[str, Any]], index: int) -> dict[str, Any]:
     """One env's entries of a dict of arrays, in which ``_key`` says who has ``key``."""
+    if isinstance(infos, list):  # from DictInfoToList
+        return dict(infos[index])
     return {
         key: _info_of(value, index) if isinstance(value, dict) else value[index] if np.ndim(value) else value
         for key, value in infos.items()

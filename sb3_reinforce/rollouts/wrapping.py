@@ -7,7 +7,7 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
 from sb3_reinforce.rollouts.vector_env import GymVectorAdapter
@@ -71,6 +71,8 @@ def prepare_env(env: Any, endless: bool) -> Any:
     """Check an env and adapt it, as far as SB3's own wrapping does not."""
     if isinstance(env, VectorEnv):
         env = GymVectorAdapter(env)
+    elif isinstance(env, VecEnvWrapper) and isinstance(env.unwrapped, VectorEnv):
+        raise ValueError("SB3's wrappers do not fit a Gymnasium vector env. Use gymnasium.wrappers.vector, or make_vec_env.")
     elif not isinstance(env, VecEnv):
         env = _patch_env(env)
         if endless and not is_wrapped(env, Monitor):

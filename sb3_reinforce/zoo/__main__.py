@@ -5,7 +5,7 @@ import sys
 
 from sb3_reinforce.extras import import_extra
 
-COMMANDS = ("train", "enjoy", "plot_train", "all_plots", "plot_from_file")
+COMMANDS = ("train", "enjoy")
 USAGE = f"""usage: python -m sb3_reinforce.zoo {{{",".join(COMMANDS)}}} --algo ALGO --env ENV [RL Zoo's options]
 
 ALGO is reinforce, baseline_reinforce, actor_critic, or any of RL Zoo's. Add --help after a command for its options."""
@@ -22,17 +22,16 @@ def enjoy_defaults(arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
-    command = sys.argv[1] if len(sys.argv) > 1 else None
+    command = sys.argv[1] if len(sys.argv) > 1 else ""
     if command not in COMMANDS:
         print(USAGE)
         raise SystemExit(0 if command in ("-h", "--help") else 2)
-    cli = import_extra("rl_zoo3.cli", "zoo")
+    run = getattr(import_extra(f"rl_zoo3.{command}", "zoo"), command)
     from sb3_reinforce.zoo.registration import register
 
     register()
-    if command == "enjoy":
-        sys.argv[2:2] = enjoy_defaults(sys.argv[2:])
-    cli.main()
+    sys.argv[1:2] = enjoy_defaults(sys.argv[2:]) if command == "enjoy" else []
+    run()
 
 
 if __name__ == "__main__":

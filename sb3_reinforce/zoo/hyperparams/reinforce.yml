@@ -1,0 +1,3 @@
+default: &default
+  policy: MlpPolicy
+  n_timesteps: 200000
