@@ -7,12 +7,13 @@ import tempfile
 import time
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 from joblib import Parallel, delayed
 from matplotlib.figure import Figure
 
 from benchmarks import print_header, print_row
-from sb3_reinforce.analysis import EpisodeRecorder, Run, plot_curves
+from sb3_reinforce.analysis import EpisodeRecorder, Run, moving_average
 from sb3_reinforce.zoo.registration import Manager, register
 
 MUJOCO = ["HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Swimmer-v5", "Ant-v5"]
@@ -32,6 +33,26 @@ def train(settings: str, env_id: str, seed: int, folder: Path) -> dict[str, np.n
     return dict(np.load(path))
 
 
+def reached(runs: list[Run], env_id: str) -> str:
+    """How many runs met Gymnasium's threshold for the env, and the median run's steps if it did."""
+    if env_id in MUJOCO or (threshold := gym.spec(env_id).reward_threshold) is None:
+        return ""
+    steps = [np.inf if (end := run.solved_at(threshold)) is None else run.steps[end] for run in runs]
+    median = f", median {np.median(steps):,.0f} steps" if np.isfinite(np.median(steps)) else ""
+    return f"{threshold:g}: {np.isfinite(steps).sum()} of {len(runs)}{median}"
+
+
+def draw(ax, title: str, curves: dict[str, list[Run]]) -> None:
+    """Every run by itself: three are too few for a confidence band."""
+    for colour, (name, runs) in enumerate(curves.items()):
+        for run in runs:
+            (line,) = ax.plot(run.steps, moving_average(run.scores, 100), f"C{colour}", linewidth=1)
+        line.set_label(name)
+    ax.set(title=title, xlabel="Steps", ylabel="Mean of the last 100 episodes")
+    ax.grid(alpha=0.25)
+    ax.legend()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     choices = ["reinforce", "baseline_reinforce", "actor_critic", "natural"]
@@ -44,7 +65,9 @@ def main() -> None:
     args.output.mkdir(parents=True, exist_ok=True)
 
     figure = Figure(figsize=(13, 3.6 * -(-len(args.envs) // 3)), dpi=100, layout="constrained")
-    print_header("Env", "Settings", "Steps", "Last 100 episodes, by seed", "Mean ± sd", "Median", "Wall s", "CPU s")
+    print_header(
+        "Env", "Settings", "Steps", "Last 100 episodes, by seed", "Mean ± sd", "Reached the threshold", "CPU s", "Wall s"
+    )
     for index, env_id in enumerate(args.envs, 1):
         curves = {}
         for settings in args.settings:
@@ -54,14 +77,14 @@ def main() -> None:
             print_row(
                 env_id,
                 settings,
-                f"{runs[0].steps[-1] / 1e6:.1f}M",
+                f"{runs[0].steps[-1] / 1e6:.2f}M",
                 ", ".join(f"{final:.0f}" for final in finals),
                 f"{np.mean(finals):.0f} ± {np.std(finals):.0f}",
-                f"{np.median(finals):.0f}",
-                f"{np.median([run.seconds[-1] for run in runs]):.0f}",
+                reached(runs, env_id),
                 f"{np.median([result['cpu_seconds'] for result in results]):.0f}",
+                f"{np.median([run.seconds[-1] for run in runs]):.0f}",
             )
-        plot_curves(curves, "steps", window=100, title=env_id, ax=figure.add_subplot(-(-len(args.envs) // 3), 3, index))
+        draw(figure.add_subplot(-(-len(args.envs) // 3), 3, index), env_id, curves)
     figure.savefig(args.output / "curves.png")
 
 

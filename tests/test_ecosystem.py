@@ -26,7 +26,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from sb3_reinforce import REINFORCE, AllActionsPolicyGradient, BaselineREINFORCE, ObservationNormalizer
 from sb3_reinforce.policies.numpy_network import NumpyNetwork
-from tests.helpers import ALL, IMAGE, MONTE_CARLO, TWO_FORCES, OverridingPolicy, Tape, Wander, quick, wander, weights
+from tests.helpers import ALL, IMAGE, MONTE_CARLO, ONLINE, TWO_FORCES, OverridingPolicy, Tape, Wander, quick, wander, weights
 
 every_class = pytest.mark.parametrize("algorithm", ALL)
 
@@ -205,7 +205,14 @@ def test_the_normalizer_is_frozen_during_a_batch_and_stays_fast(algorithm):
     assert isinstance(model._learner.view.actor, NumpyNetwork)
 
 
+@pytest.mark.parametrize("algorithm", ONLINE)
+def test_ppos_clipping_is_pointed_out_to_online_learners(algorithm):
+    with pytest.warns(UserWarning, match="Delete max_grad_norm"):
+        quick(algorithm, max_grad_norm=0.5)
+
+
 @every_class
+@pytest.mark.filterwarnings("ignore:max_grad_norm")
 def test_a_custom_optimizer_is_stepped_with_clipped_gradients(algorithm):
     norms = []
 

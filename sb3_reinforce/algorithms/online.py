@@ -1,5 +1,6 @@
 """Learning after every step: the loop that both actor-critics share."""
 
+import warnings
 from typing import Any, ClassVar
 
 import numpy as np
@@ -186,6 +187,12 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
     def _check_arguments(self) -> None:
         super()._check_arguments()
         check.require_fraction(self, "actor_lambda", "critic_lambda")
+        if self.max_grad_norm is not None and self.max_grad_norm <= 1:
+            warnings.warn(
+                f"max_grad_norm={self.max_grad_norm} suits a batch, as in PPO. {self.algorithm} clips every step's gradient, "
+                "which hides how large each error was and can stop it learning. Delete max_grad_norm.",
+                stacklevel=2,
+            )
         check.refuse_if(
             is_recurrent(self.policy_class),
             f"An LSTM is trained through whole episodes, and {self.algorithm} updates at each step. Use BaselineREINFORCE.",

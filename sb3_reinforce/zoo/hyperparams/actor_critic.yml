@@ -1,3 +1,40 @@
 default: &default
   policy: MlpPolicy
-  n_timesteps: 200000
+  n_timesteps: 100000
+
+CartPole-v1:
+  <<: *default
+  learning_rate: lin_0.0003
+
+Acrobot-v1: &normalized
+  <<: *default
+  n_timesteps: 60000
+  policy_kwargs: "dict(features_extractor_class=ObservationNormalizer)"
+
+MountainCar-v0: *normalized
+
+Pendulum-v1:
+  <<: *default
+  n_timesteps: 300000
+  n_envs: 16
+  gamma: 0.95
+  learning_rate: 0.0001
+  critic_learning_rate: 0.003
+  policy_kwargs: "dict(activation_fn=nn.ReLU)"
+
+MountainCarContinuous-v0:
+  <<: *default
+  n_timesteps: 20000
+  use_sde: true
+  sde_sample_freq: 32
+  actor_lambda: 0.9
+  critic_lambda: 0.9
+  learning_rate: 0.00003
+  policy_kwargs: "dict(features_extractor_class=ObservationNormalizer, log_std_init=-1)"
+
+LunarLander-v3:
+  <<: *normalized
+  n_timesteps: 500000
+  n_envs: 8
+  gamma: 0.995
+  ent_coef: 0.02

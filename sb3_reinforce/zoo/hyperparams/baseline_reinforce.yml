@@ -2,6 +2,37 @@ default: &default
   policy: MlpPolicy
   n_timesteps: 200000
 
+CartPole-v1: *default
+
+Acrobot-v1: &normalized
+  <<: *default
+  n_timesteps: 150000
+  policy_kwargs: "dict(features_extractor_class=ObservationNormalizer)"
+
+Pendulum-v1:
+  <<: *default
+  natural_gradient: true
+  n_steps: 2000
+
+MountainCar-v0:
+  <<: *normalized
+  natural_gradient: true
+  n_steps: 1000
+
+MountainCarContinuous-v0:
+  <<: *default
+  n_timesteps: 80000
+  use_sde: true
+  sde_sample_freq: 32
+  gamma: 0.9999
+  policy_kwargs: "dict(features_extractor_class=ObservationNormalizer, log_std_init=-1)"
+
+LunarLander-v3:
+  <<: *normalized
+  n_timesteps: 500000
+  gamma: 0.995
+  n_critic_epochs: 5
+
 Swimmer-v5: &mujoco
   policy: MlpPolicy
   n_timesteps: 3000000

@@ -1,3 +1,41 @@
 default: &default
   policy: MlpPolicy
   n_timesteps: 200000
+
+CartPole-v1: *default
+
+Acrobot-v1: &normalized
+  <<: *default
+  n_timesteps: 150000
+  policy_kwargs: "dict(features_extractor_class=ObservationNormalizer)"
+
+Pendulum-v1:
+  <<: *normalized
+  n_timesteps: 300000
+  natural_gradient: true
+  n_steps: 4000
+  gamma: 0.97
+
+# Within the usual 200 steps every episode pays the same, which leaves nothing to learn from. Hence the longer limit.
+MountainCar-v0:
+  <<: *normalized
+  n_timesteps: 300000
+  env_kwargs: {max_episode_steps: 5000}
+  natural_gradient: true
+  n_steps: 1000
+  gamma: 0.999
+
+MountainCarContinuous-v0:
+  <<: *default
+  n_timesteps: 80000
+  use_sde: true
+  sde_sample_freq: 32
+  gamma: 0.9999
+  policy_kwargs: "dict(features_extractor_class=ObservationNormalizer, log_std_init=-1)"
+
+LunarLander-v3:
+  <<: *normalized
+  n_timesteps: 500000
+  n_episodes: 1
+  learning_rate: 0.002
+  gamma: 0.99
