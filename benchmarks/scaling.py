@@ -165,6 +165,7 @@ def plain_corridor_loop(alpha, alpha_w, n_episodes, rng):
 def corridor():
     print_header("Corridor figures, 100 runs", "Side by side, steps/s learned from", "Plain NumPy loop", "Ratio")
     totals = np.zeros(3)
+    short_corridor.learn((0.0, None), 2, 1, seed=0)  # torch imports much when its first optimizer is made
     for name, rates in short_corridor.BOOK.items():
         began = time.perf_counter()
         steps = -short_corridor.learn(rates, 100, 1000, seed=0)[0].sum()

@@ -121,7 +121,7 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
         if ended or idle is not None:
             memory.end_episodes(dones if idle is None else dones | idle)
         if learner.has_input_statistics and (live is None or live.any()):
-            self._seen.append(steps if live is None else steps.take(live))
+            self._seen.append(steps if live is None else steps.take(live.nonzero()[0]))
         return list(ended.values())
 
     def _successors(self, ended: dict[int, dict[str, Any]]) -> tuple[Observations, Any]:

@@ -10,11 +10,10 @@ def discounted_returns(
 
     :param tails: For each episode, the return that follows its last step. Zero by default.
     """
-    returns = np.empty(len(rewards))
-    tails = np.zeros(len(episode_lengths)) if tails is None else tails
-    stop = 0
-    for length, following in zip(episode_lengths.tolist(), tails.tolist(), strict=True):
-        start, stop = stop, stop + length
-        backwards = [following := reward + gamma * following for reward in rewards[start:stop][::-1].tolist()]
-        returns[start:stop] = backwards[::-1]
-    return returns
+    rewards, discounts = rewards.astype(np.float64), np.full(len(rewards), float(gamma))
+    last_steps = episode_lengths.cumsum() - 1
+    discounts[last_steps] = 0
+    if tails is not None:
+        rewards[last_steps] += gamma * tails
+    following, backwards = 0.0, zip(rewards[::-1].data, discounts[::-1].data, strict=True)
+    return np.fromiter((following := reward + discount * following for reward, discount in backwards), np.float64)[::-1].copy()

@@ -6,6 +6,7 @@ Every method after ``prepare`` takes what ``prepare`` returned, and differentiat
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ def apply_masks(logits: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
 def lift_to_floor(probabilities: np.ndarray, floor: float) -> np.ndarray:
     """Raise smaller probabilities to ``floor``, taking the mass proportionally from the rest of each row."""
     floor = probabilities.dtype.type(floor)
+    if probabilities.shape[1] == 2:
+        return np.minimum(np.maximum(probabilities, floor), 1 - floor)
     # Paying for one action can push another under the floor, but never the likeliest.
     for _ in range(probabilities.shape[1] - 1):
         if not np.count_nonzero(probabilities < floor):
@@ -34,7 +37,12 @@ def lift_to_floor(probabilities: np.ndarray, floor: float) -> np.ndarray:
 
 def _row_sums(values: np.ndarray) -> np.ndarray:
     # Several times quicker than sum(axis=1) on short rows.
-    return values.dot(np.ones((values.shape[1], 1), values.dtype))
+    return values.dot(_column_of_ones(values.shape[1], values.dtype))
+
+
+@cache
+def _column_of_ones(length: int, dtype: np.dtype) -> np.ndarray:
+    return np.ones((length, 1), dtype)
 
 
 class Head:
@@ -83,6 +91,7 @@ class Categorical(Head):
         self.floor = floor
         #: Where each independent choice starts among the logits.
         self.offsets = np.zeros(1, dtype=np.int64)
+        self._values = np.arange(size)
 
     def _total(self, values: np.ndarray) -> np.ndarray:
         return _row_sums(values)
@@ -92,8 +101,8 @@ class Categorical(Head):
             return np.maximum(values[:, :1], values[:, 1:])
         return values.max(axis=1, keepdims=True)
 
-    def _taken(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return np.arange(len(actions))[:, None], actions.reshape(len(actions), -1) + self.offsets
+    def _one_hot(self, actions: np.ndarray) -> np.ndarray:
+        return actions[:, None] == self._values
 
     def noise(self, rng: Any, shape: tuple[int, ...]) -> np.ndarray:
         return rng.gumbel(size=(*shape, self.size)).astype(np.float32)
@@ -111,12 +120,10 @@ class Categorical(Head):
         return shifted - np.log(self._total(odds))
 
     def log_prob(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return prepared[self._taken(actions)].sum(axis=1)
+        return _row_sums(prepared * self._one_hot(actions))[:, 0]
 
     def score(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        score = -np.exp(prepared)
-        score[self._taken(actions)] += 1
-        return score
+        return self._one_hot(actions) - np.exp(prepared)
 
     def entropy(self, prepared: np.ndarray) -> np.ndarray:
         return -_row_sums(np.exp(prepared) * prepared)[:, 0]
@@ -139,6 +146,7 @@ class MultiCategorical(Categorical):
         super().__init__(int(sum(sizes)))
         self.sizes = np.array(sizes)
         self.offsets = np.cumsum(self.sizes) - self.sizes
+        self._values = self._values - self.offsets.repeat(self.sizes)
         self._runs = [slice(start, start + size) for start, size in zip(self.offsets, sizes, strict=True)]
 
     def _total(self, values: np.ndarray) -> np.ndarray:
@@ -146,6 +154,9 @@ class MultiCategorical(Categorical):
 
     def _peak(self, values: np.ndarray) -> np.ndarray:
         return np.maximum.reduceat(values, self.offsets, axis=1).repeat(self.sizes, axis=1)
+
+    def _one_hot(self, actions: np.ndarray) -> np.ndarray:
+        return actions.repeat(self.sizes, axis=1) == self._values
 
     def choose(self, output: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
         scores = output if noise is None else output + noise

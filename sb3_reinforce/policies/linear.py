@@ -9,48 +9,14 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 from stable_baselines3.common.distributions import DiagGaussianDistribution, Distribution
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.preprocessing import get_action_dim, preprocess_obs
+from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
 
+from sb3_reinforce.policies.features import UserFeatures, extract
 from sb3_reinforce.policies.heads import Categorical
-from sb3_reinforce.policies.network import Observations, map_observations, take
 from sb3_reinforce.policies.state_dependent_std import gaussian_from
-
-
-def example_observation(space: spaces.Space) -> Observations:
-    """One row of valid observations, made without drawing a random number."""
-    if isinstance(space, spaces.Dict):
-        return {key: example_observation(part) for key, part in space.spaces.items()}
-    zeros = np.zeros((1, *(space.shape or ())), space.dtype)
-    return zeros.clip(space.low, space.high) if isinstance(space, spaces.Box) else zeros
-
-
-class UserFeatures(BaseFeaturesExtractor):
-    """Applies ``function(observation)``, or ``function(observation, action)`` for each of ``n_actions`` actions."""
-
-    def __init__(self, observation_space: spaces.Space, function: Callable[..., ArrayLike], n_actions: int = 0) -> None:
-        arguments: list[tuple[int, ...]] = [(action,) for action in range(n_actions)] or [()]
-        super().__init__(observation_space, np.size(function(take(example_observation(observation_space), 0), *arguments[0])))
-        self.function = function
-        self._arguments = arguments
-
-    def rows(self, observations: Observations) -> np.ndarray:
-        count = len(next(iter(observations.values())) if isinstance(observations, dict) else observations)
-        rows = [self.function(take(observations, row), *rest) for row in range(count) for rest in self._arguments]
-        return np.array(rows, dtype=np.float32).reshape(len(rows), self.features_dim)
-
-    def forward(self, observations: Any) -> th.Tensor:
-        device = (next(iter(observations.values())) if isinstance(observations, dict) else observations).device
-        return th.as_tensor(self.rows(map_observations(lambda part: part.cpu().numpy(), observations)), device=device)
-
-
-def extract(policy: Any, extractor: nn.Module, observations: PyTorchObs) -> th.Tensor:
-    """One extractor's features. The user's feature functions see observations as the env gave them."""
-    if not isinstance(extractor, UserFeatures):
-        observations = preprocess_obs(observations, policy.observation_space, policy.normalize_images)
-    return extractor(observations)
 
 
 class LinearPolicy(ActorCriticPolicy):

@@ -48,8 +48,8 @@ class Steps:
     starts: np.ndarray | None = None
 
     def take(self, rows: np.ndarray) -> "Steps":
-        masks = None if self.masks is None else self.masks[rows]
-        return Steps(take(self.observations, rows), self.actions[rows], masks)
+        masks = None if self.masks is None else self.masks.take(rows, 0)
+        return Steps(map_observations(lambda part: part.take(rows, 0), self.observations), self.actions.take(rows, 0), masks)
 
     @staticmethod
     def joined(parts: Sequence["Steps"]) -> "Steps":

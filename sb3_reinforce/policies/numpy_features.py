@@ -9,7 +9,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import nn
 
-from sb3_reinforce.policies.linear import UserFeatures
+from sb3_reinforce.policies.features import UserFeatures
 from sb3_reinforce.policies.network import Observations
 from sb3_reinforce.policies.normalizer import ObservationNormalizer
 

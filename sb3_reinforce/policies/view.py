@@ -11,7 +11,8 @@ from stable_baselines3.common.torch_layers import MlpExtractor
 from torch import nn
 
 from sb3_reinforce.policies import catalogue, heads
-from sb3_reinforce.policies.linear import LinearPolicy, example_observation, extract
+from sb3_reinforce.policies.features import example_observation, extract
+from sb3_reinforce.policies.linear import LinearPolicy
 from sb3_reinforce.policies.network import Network, Observations, Steps, map_observations
 from sb3_reinforce.policies.numpy_features import numpy_features
 from sb3_reinforce.policies.numpy_network import ACTIVATIONS, Activation, NumpyNetwork

@@ -9,20 +9,30 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_reinforce.policies.network import Observations, map_observations
+from sb3_reinforce.rollouts.vector_env import GymVectorAdapter
 
 #: Like ``VecEnv.step``, but the arrays that it returns are the caller's to keep.
 Stepper = Callable[[np.ndarray], tuple[Observations, np.ndarray, np.ndarray, Any]]
 
-IMMUTABLE = (int, float, str, bytes, type(None), np.number, np.bool_)
+IMMUTABLE = frozenset({int, float, bool, str, type(None), np.float64, np.float32, np.int64, np.int32, np.bool_})
 
 
-def _detached(info: dict[str, Any]) -> dict[str, Any]:
-    return {key: value if isinstance(value, IMMUTABLE) else deepcopy(value) for key, value in info.items()}
+def _detached(value: Any) -> Any:
+    """A deep copy, quick for what infos and observations usually hold."""
+    kind = type(value)
+    if kind is dict:
+        return {key: part if type(part) in IMMUTABLE else _detached(part) for key, part in value.items()}
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return value.copy()
+    return value if kind in IMMUTABLE else deepcopy(value)
 
 
 def make_stepper(env: VecEnv) -> Stepper:
     if type(env) is DummyVecEnv and not {"step", "step_async", "step_wait"} & vars(env).keys():
         return _dummy_stepper(env)
+
+    if isinstance(env, GymVectorAdapter):  # it has copied already
+        return env.step
 
     def step(actions: np.ndarray) -> tuple[Observations, np.ndarray, np.ndarray, Any]:
         observations, rewards, dones, infos = env.step(actions)
@@ -48,7 +58,7 @@ def _dummy_stepper(vec_env: DummyVecEnv) -> Stepper:
             info["TimeLimit.truncated"] = truncated and not terminated
             if terminated or truncated:
                 dones[index] = True
-                info["terminal_observation"] = observation.copy() if type(observation) is np.ndarray else deepcopy(observation)
+                info["terminal_observation"] = _detached(observation)
                 observation, reset_infos[index] = env.reset()
             infos.append(info)
             if array is None:

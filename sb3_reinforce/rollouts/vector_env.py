@@ -48,7 +48,9 @@ class _Infos(Sequence[dict[str, Any]]):
             dones, terminated, observations, scores, lengths, seconds = self._endings
             if dones[index]:
                 info.update(info.pop("final_info", ()))
-                info["terminal_observation"] = info.pop("final_obs") if "final_obs" in info else take(observations, index)
+                final = info.pop("final_obs") if "final_obs" in info else take(observations, index)
+                # A row kept as a view would keep every env's observation alive.
+                info["terminal_observation"] = map_observations(np.array, final)
                 info["TimeLimit.truncated"] = not terminated[index]
                 info.setdefault("episode", {"r": scores.item(index), "l": lengths.item(index), "t": seconds})
         return info
@@ -93,19 +95,19 @@ class GymVectorAdapter(VecEnv):
 
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, terminated, truncated, infos = self.vector_env.step(self._actions)
+        observations, rewards = map_observations(np.array, observations), np.array(rewards)
         dones = np.logical_or(terminated, truncated)
         self._scores += rewards
         self._lengths += 1 if self.idle is None else ~self.idle
         self.idle = endings = None
         if np.count_nonzero(dones):
-            final = map_observations(np.array, observations)
-            endings = (dones, np.array(terminated), final, self._scores, self._lengths, time.time() - self._began)
+            endings = (dones, np.array(terminated), observations, self._scores, self._lengths, time.time() - self._began)
             self._scores, self._lengths = np.where(dones, 0.0, self._scores), self._lengths * ~dones
             if self._mode is AutoresetMode.NEXT_STEP:
                 self.idle = dones
             elif self._mode is AutoresetMode.DISABLED:
-                observations, _ = self.vector_env.reset(options={"reset_mask": dones})
-        return observations, rewards, dones, _Infos(infos, self.num_envs, endings)  # type: ignore[return-value]
+                observations = map_observations(np.array, self.vector_env.reset(options={"reset_mask": dones})[0])
+        return observations, rewards.astype(np.float32, copy=False), dones, _Infos(infos, self.num_envs, endings)  # type: ignore[return-value]
 
     def close(self) -> None:
         self.vector_env.close()
