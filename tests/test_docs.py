@@ -55,7 +55,7 @@ def test_a_pages_python_runs_from_top_to_bottom(page):
         ]
         assert subprocess.run([*launch, script], timeout=200).returncode == 0
     else:
-        assert runpy.run_path(str(script))
+        assert runpy.run_path(str(script), run_name="__main__")
 
 
 @pytest.mark.parametrize("command", commands("python -m sb3_reinforce.zoo train"), ids=" ".join)

@@ -177,6 +177,15 @@ def test_frozen_weights_stay_frozen():
     assert th.equal(first.weight, before[0]) and not th.equal(last.weight, before[1])
 
 
+def test_auto_keeps_small_stock_networks_off_an_accelerator(monkeypatch):
+    def device_of(policy, device="auto", **env):
+        return quick(REINFORCE, policy, wander(**env), device=device).policy.device.type
+
+    monkeypatch.setattr("stable_baselines3.common.base_class.get_device", lambda _: th.device("meta"))
+    assert device_of("MlpPolicy") == "cpu"
+    assert device_of("MlpPolicy", "meta") == device_of("CnnPolicy", observation_space=IMAGE) == "meta"
+
+
 @pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(("policy", "space"), [("MlpPolicy", VECTOR), ("CnnPolicy", IMAGE), ("MlpLstmPolicy", VECTOR)])
 def test_a_gpu_makes_the_cpus_update(policy, space):

@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
 from sb3_reinforce.algorithms import arguments as check
-from sb3_reinforce.algorithms.building import build_policy, rate_for_width
+from sb3_reinforce.algorithms.building import build_policy, is_quicker_on_cpu, rate_for_width
 from sb3_reinforce.algorithms.learner import Learner
 from sb3_reinforce.algorithms.saving import FORMAT_VERSION, check_zip, write_safely
 from sb3_reinforce.estimators.normalization import Statistics
@@ -46,6 +46,7 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
     :param env: A Gymnasium env, its id, an SB3 ``VecEnv``, a ``gymnasium.vector.VectorEnv`` or an EnvPool.
     :param learning_rate: The policy's, as a number or a schedule. By default it follows the network's width.
     :param max_grad_norm: Actor and critic are clipped separately. None turns clipping off.
+    :param device: ``"auto"`` takes a GPU if there is one, except for a small network that can run on the fast path.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = catalogue.ALIASES
@@ -109,6 +110,7 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
         )
         # SB3 sets some attributes that a subclass has already set from its own arguments.
         vars(self).update(own)
+        self._device_is_ours_to_choose = device == "auto"
         self.running_statistics: Statistics = {}
         #: Whether the env must be reset before it is played again.
         self._needs_reset = False
@@ -153,13 +155,15 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
         self._ranks = Ranks()
         self._check_arguments()
         self.set_random_seed(self.seed)
-        self.policy = build_policy(self)
+        policy = build_policy(self)
+        if self._device_is_ours_to_choose and self.device.type != "cpu" and is_quicker_on_cpu(policy):
+            self.device = th.device("cpu")
+        self.policy = policy.to(self.device)
         check.refuse_if(
             catalogue.is_recurrent(self.policy_class) and catalogue.overrides(self.policy, catalogue.COMPUTING_METHODS),
             "An LSTM policy is run through its modules, so its overridden methods would be skipped. "
             "Customise its features extractor or mlp_extractor instead.",
         )
-        self._maybe_recommend_cpu()
         self._fill_in_learning_rates()
         self._setup_lr_schedule()
         if self._has_critic:
@@ -346,6 +350,7 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         caches = ["_cached_learner", "_predictor", "_ranks", "_rng", "_silent_rank", "_use_masking", "lr_schedule"]
+        caches.append("_device_is_ours_to_choose")
         return super()._excluded_save_params() + caches
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:

@@ -6,10 +6,13 @@ from typing import Any
 from torch import nn
 
 from sb3_reinforce.policies.catalogue import is_maskable
+from sb3_reinforce.policies.numpy_network import NumpyNetwork
+from sb3_reinforce.policies.view import PolicyView
 
 REFERENCE_WIDTH = 64
 #: With no hidden layer, each weight has much further to go.
 LINEAR_FACTOR = 10
+MAX_CPU_WEIGHTS = 200_000
 SHARING = "share_features_extractor"
 
 
@@ -31,10 +34,15 @@ def build_policy(model: Any) -> Any:
         except TypeError as error:
             if SHARING not in str(error):
                 raise
-            return build().to(model.device)  # a custom policy that decides for itself
+            return build()  # a custom policy that decides for itself
     # SB3's policy.save() leaves this argument out, and policy.load() would then put the critic's extractor in the actor.
     policy._get_constructor_parameters = partial(_constructor_parameters, policy)
-    return policy.to(model.device)
+    return policy
+
+
+def is_quicker_on_cpu(policy: Any) -> bool:
+    actor = PolicyView(policy).actor
+    return isinstance(actor, NumpyNetwork) and actor.size < MAX_CPU_WEIGHTS
 
 
 def rate_for_width(rate: float, policy: Any) -> float:
