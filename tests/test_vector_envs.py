@@ -105,9 +105,11 @@ def test_worker_processes_learn_as_one_process_does(policy, make, settings, mode
 
 def test_gymnasiums_vector_wrappers_apply_and_sb3s_are_refused():
     wrappers = gym.wrappers.vector
-    env = wrappers.DictInfoToList(wrappers.NormalizeReward(wrappers.RecordEpisodeStatistics(gym.make_vec("CartPole-v1", 3))))
+    env = wrappers.NormalizeReward(wrappers.RecordEpisodeStatistics(gym.make_vec("CartPole-v1", 3)))
     model = quick(REINFORCE, env=env).learn(100)
     assert set(model.rollout_buffer.rewards) != {1.0} and {e["r"] / e["l"] for e in model.ep_info_buffer} == {1.0}
+    listed, keyed = (quick(REINFORCE, env=wrap(SyncVectorEnv([Clock] * 2))) for wrap in (wrappers.DictInfoToList, lambda x: x))
+    np.testing.assert_array_equal(weights(listed.learn(40)), weights(keyed.learn(40)))
     with pytest.raises(ValueError, match="SB3's wrappers"):
         quick(REINFORCE, env=VecCheckNan(gym.make_vec("CartPole-v1", 3)))
 
