@@ -4,11 +4,13 @@ import argparse
 import time
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 from sb3_contrib import TRPO, MaskablePPO
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
 from benchmarks import print_header, print_row
 from examples import cartpole, knapsack, short_corridor
@@ -134,8 +136,18 @@ def packing(args):
         print_row(seed, f"{gap:.1%}", f"{seconds:.0f}", f"{needed:.1f} s", f"{seconds / needed:.1f}x", *final)
 
 
+def ppo_budget(args):
+    """The time that the natural gradient is allowed on MuJoCo. PPO's cost per step is steady, so a short run is scaled up."""
+    print_header("Env", "Seconds for 1M steps of PPO's defaults with VecNormalize")
+    for env_id in ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Swimmer-v5", "Ant-v5"):
+        model = PPO("MlpPolicy", VecNormalize(make_vec_env(partial(gym.make, env_id))), seed=0, device="cpu")
+        began = time.perf_counter()
+        steps = model.learn(20_000).num_timesteps
+        print_row(env_id, f"{(time.perf_counter() - began) * 1e6 / steps:.0f}")
+
+
 def main():
-    parts = {"scores": scores, "race": race, "corridor": corridor, "knapsack": packing}
+    parts = {"scores": scores, "race": race, "corridor": corridor, "knapsack": packing, "ppo-budget": ppo_budget}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--seeds", type=int, default=10)

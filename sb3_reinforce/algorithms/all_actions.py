@@ -14,7 +14,7 @@ from sb3_reinforce.estimators.baselines import Baseline
 from sb3_reinforce.estimators.batch import Batch
 from sb3_reinforce.estimators.critic import ActionValues, fit_report
 
-ACTOR_RATE_FACTOR = 1 / 3
+ACTOR_RATE_FACTOR = 1 / 4
 CRITIC_RATE_FACTOR = 3
 N_CRITIC_EPOCHS = 10
 

@@ -73,7 +73,7 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
         learning_rate: float | Schedule | None = None,
         *,
         ent_coef: float = 0.0,
-        max_grad_norm: float | None = 0.5,
+        max_grad_norm: float | None = None,
         use_sde: bool = False,
         sde_sample_freq: int = -1,
         stats_window_size: int = 100,

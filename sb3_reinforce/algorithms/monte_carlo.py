@@ -27,9 +27,9 @@ from sb3_reinforce.rollouts.episodes import Round, play_round
 
 #: The default ``n_steps`` is this total, shared among the envs of all ranks.
 DEFAULT_BATCH_STEPS = 512
-LEARNING_RATE = 3e-3
+LEARNING_RATE = 4e-3
 CRITIC_LEARNING_RATE = 3e-3
-MAX_RATE_GROWTH = 2.5
+MAX_RATE_GROWTH = 2
 NORMALIZATIONS = (True, False, "batch", "group")
 FINISHED, STOPPED, FAILED = range(3)
 
@@ -64,6 +64,7 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         gamma: float = 0.99,
         normalize_advantage: bool | str = True,
         discount_gradient: bool = False,
+        max_grad_norm: float | None = 0.15,
         reward_hook: RewardHook | None = None,
         episode_step_limit: int = 100_000,
         buffer_memory_limit: int = 2**32,
@@ -81,7 +82,7 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         self.buffer_memory_limit = buffer_memory_limit
         self.rollout_buffer_class = rollout_buffer_class  # type: ignore[assignment]
         self.rollout_buffer_kwargs = rollout_buffer_kwargs or {}
-        super().__init__(policy, env, learning_rate, **kwargs)
+        super().__init__(policy, env, learning_rate, max_grad_norm=max_grad_norm, **kwargs)
 
     @property  # type: ignore[override]
     def n_steps(self) -> int | None:

@@ -26,7 +26,7 @@ ROLLOUT_STEPS = 1000
 #: The logged figures are means over one update in this many.
 LOG_EVERY = 16
 STATISTICS_CHUNK = 128
-LEARNING_RATE = 2e-4
+LEARNING_RATE = 1e-4
 CRITIC_LEARNING_RATE = 1e-3
 MAX_RATE_GROWTH = 4
 
@@ -56,13 +56,12 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
         actor_lambda: float = 0.0,
         critic_lambda: float = 0.0,
         critic_learning_rate: float | Schedule | str | None = None,
-        max_grad_norm: float | None = None,
         **kwargs: Any,
     ) -> None:
         self.actor_lambda = actor_lambda
         self.critic_lambda = critic_lambda
         self.critic_learning_rate = critic_learning_rate
-        super().__init__(policy, env, learning_rate, max_grad_norm=max_grad_norm, **kwargs)
+        super().__init__(policy, env, learning_rate, **kwargs)
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, *unused: Any, **also_unused: Any) -> bool:
         """Act and update for one rollout. Returns False if a callback stopped it."""

@@ -18,7 +18,7 @@ from sb3_reinforce.ranks import Ranks
 from sb3_reinforce.rollouts.episodes import Round, group_rounds
 
 NATURAL_DEFAULTS = {"target_kl": 0.01, "cg_max_steps": 10, "cg_damping": 0.1}
-N_CRITIC_EPOCHS = 2
+N_CRITIC_EPOCHS = 3
 # Natural steps are few and long, so the critic must do more to keep up.
 NATURAL_N_CRITIC_EPOCHS = 8
 NATURAL_CRITIC_LEARNING_RATE = 8e-3
@@ -127,7 +127,7 @@ class BaselineREINFORCE(REINFORCE):
     :param baseline: ``"value"``, a learned critic; a number; ``"leave_one_out"``, the mean of the group's other
         episodes; ``"greedy"``, the greedy policy's return from the same start; or your own ``Baseline``.
     :param critic_learning_rate: A number, a schedule, or ``"auto"`` for 0.1 / E[|grad v|^2].
-    :param n_critic_epochs: The critic's optimizer steps on each batch. By default 2, and 8 with the natural gradient.
+    :param n_critic_epochs: The critic's optimizer steps on each batch. By default 3, and 8 with the natural gradient.
     :param bootstrap_truncated: At a time limit, let the critic stand in for the missing tail. By default it does so if
         gamma < 1 and it predicts the reward to go.
     :param group_size: This many episodes of an env share a start state. Without it, a batch is one group.

@@ -4,11 +4,12 @@ default: &default
 
 CartPole-v1:
   <<: *default
-  learning_rate: lin_0.0003
+  learning_rate: lin_0.00015
 
 Acrobot-v1: &normalized
   <<: *default
   n_timesteps: 60000
+  learning_rate: 0.0002
   policy_kwargs: "dict(features_extractor_class=ObservationNormalizer)"
 
 MountainCar-v0: *normalized
@@ -36,5 +37,6 @@ LunarLander-v3:
   <<: *normalized
   n_timesteps: 500000
   n_envs: 8
+  learning_rate: 0.0005
   gamma: 0.995
   ent_coef: 0.02

@@ -28,10 +28,12 @@ MountainCarContinuous-v0:
   policy_kwargs: "dict(features_extractor_class=ObservationNormalizer, log_std_init=-1)"
 
 LunarLander-v3:
-  <<: *normalized
+  <<: *default
   n_timesteps: 500000
-  gamma: 0.995
-  n_critic_epochs: 5
+  n_steps: 300
+  learning_rate: 0.0015
+  n_critic_epochs: 8
+  policy_kwargs: "dict(features_extractor_class=ObservationNormalizer, net_arch=[128, 128])"
 
 Swimmer-v5: &mujoco
   policy: MlpPolicy
@@ -39,6 +41,7 @@ Swimmer-v5: &mujoco
   n_steps: 1000
   gamma: 0.9999
   learning_rate: lin_0.001
+  max_grad_norm: 0.5
   critic_learning_rate: 0.003
   n_critic_epochs: 5
   policy_kwargs: "dict(features_extractor_class=ObservationNormalizer, log_std_init=-0.5)"

@@ -11,6 +11,7 @@ Hopper-v5: &mujoco
   n_timesteps: 1500000
   gamma: 0.995
   target_kl: lin_0.015
+  max_grad_norm: 0.5
   critic_learning_rate: 0.003
   n_critic_epochs: 8
   policy_kwargs: "dict(features_extractor_class=ObservationNormalizer, log_std_init=-0.5)"

@@ -37,5 +37,6 @@ LunarLander-v3:
   <<: *normalized
   n_timesteps: 500000
   n_episodes: 1
+  max_grad_norm: 0.5
   learning_rate: 0.002
   gamma: 0.99
