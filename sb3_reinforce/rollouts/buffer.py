@@ -120,6 +120,8 @@ class MonteCarloRolloutBuffer(BaseBuffer):
 
     def _overflow(self, limit: str) -> ValueError:
         stored = self.pos
+        for column in self._observations.values():  # the error's traceback would keep these alive
+            column.data = bytearray()
         self.reset()
         return ValueError(
             f"After {stored:,} steps, one batch of episodes has outgrown {limit}. {NEVER_ENDS} "
