@@ -88,3 +88,12 @@ def test_an_unreadable_hyperparameter_file_is_named(zoo, content):
     Path("mine.yml").write_bytes(content)
     with pytest.raises(ValueError, match=r"mine\.yml is not valid YAML in UTF-8"):
         zoo("train --algo baseline_reinforce --env CartPole-v1 -conf mine.yml")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [("", "holds no settings"), (CLEAN.replace(" MlpPolicy", ""), "names no policy")]
+)
+def test_an_incomplete_hyperparameter_file_is_named(zoo, content, message):
+    Path("mine.yml").write_text(content)
+    with pytest.raises(ValueError, match=message):
+        zoo("train --algo baseline_reinforce --env CartPole-v1 -conf mine.yml")

@@ -41,11 +41,16 @@ class Manager(ExperimentManager):
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         try:
-            return super().read_hyperparameters()
+            hyperparams, saved = super().read_hyperparameters()
+        except AttributeError as error:
+            raise ValueError(f"{self.config} holds no settings. It must map env ids to their hyperparameters.") from error
         except (UnicodeDecodeError, yaml.YAMLError) as error:
             raise ValueError(
                 f"{self.config} is not valid YAML in UTF-8. Correct it, or save it again as UTF-8: {error}"
             ) from None
+        if not hyperparams.get("policy"):
+            raise ValueError(f"{self.config} names no policy for {self.env_name.gym_id}. Add a line such as policy: MlpPolicy")
+        return hyperparams, saved
 
     def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
         if self.algo in ALGORITHMS:
