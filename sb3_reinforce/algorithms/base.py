@@ -243,11 +243,15 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
                 restore()
                 self.running_statistics = statistics
 
+    def _required_env(self) -> VecEnv:
+        if self.env is None:
+            raise ValueError("This model has no env. Pass env= to load(), or call set_env().")
+        return self.env
+
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        check.refuse_if(self.env is None, "This model has no env. Pass env= to load(), or call set_env().")
-        assert self.env is not None
+        env = self._required_env()
         check.refuse_if(
-            self._use_masking and catalogue.is_maskable(type(self.policy)) and not self.env.has_attr(MASK_METHOD),
+            self._use_masking and catalogue.is_maskable(type(self.policy)) and not env.has_attr(MASK_METHOD),
             f"A maskable policy needs an env with an {MASK_METHOD}() method. Add one, or wrap the env in ActionMasker.",
         )
         self._cached_learner = None
@@ -288,8 +292,7 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
-        iteration, env, rollout_buffer = 0, self.env, getattr(self, "rollout_buffer", None)
-        assert env is not None
+        iteration, env, rollout_buffer = 0, self._required_env(), getattr(self, "rollout_buffer", None)
         shared = CallbackLocals(locals(), n_rollout_steps=self.n_steps)
         self._silent_rank = bool(self._ranks.index)
         try:

@@ -188,13 +188,12 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
 
         :param fit_baseline: Afterwards let the baseline and the advantage statistics learn from the batch.
         """
-        check.refuse_if(self.env is None, "This model has no env. Pass env= to load(), or call set_env().")
-        assert self.env is not None
+        env = self._required_env()
         callback, kept = self._init_callback(None), (self.num_timesteps, self.ep_info_buffer, self.ep_success_buffer)
         self.ep_info_buffer, self.ep_success_buffer = deque(maxlen=0), deque(maxlen=0)
         self._needs_reset |= self._last_obs is None
         try:
-            self.collect_rollouts(self.env, callback, self.rollout_buffer, self.n_steps)
+            self.collect_rollouts(env, callback, self.rollout_buffer, self.n_steps)
         finally:
             self.num_timesteps, self.ep_info_buffer, self.ep_success_buffer = kept
         batch, baseline, view = self.rollout_buffer.get(), self._baseline(), self._learner.view

@@ -106,7 +106,9 @@ class REINFORCE(MonteCarloAlgorithm):
     def _check_arguments(self) -> None:
         super()._check_arguments()
         check.require_flag(self, "stepwise", "reward_to_go", "natural_gradient")
-        check.require_positive(self, "cg_damping", *["target_kl"] * (not callable(self.target_kl)), optional=True)
+        check.require_positive(self, "cg_damping", optional=True)
+        if not callable(self.target_kl):
+            check.require_positive(self, "target_kl", optional=True)
         check.require_count(self, "cg_max_steps", optional=True)
         idle = ", ".join(self._idle_natural_arguments())
         check.refuse_if(idle, f"{idle} only applies with natural_gradient=True. Set that, or delete {idle}.")

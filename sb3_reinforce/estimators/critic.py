@@ -73,7 +73,7 @@ class ValueBaseline(Baseline):
         return self._outputs(batch)[:, 0]
 
     def _outputs(self, batch: Batch) -> np.ndarray:
-        return np.concatenate([self.view.critic.output(batch.steps(rows)) for rows in batch.chunks(self.view.recurrent)])
+        return np.concatenate([self.view.critic.output(steps) for steps in batch.in_chunks(self.view.recurrent)])
 
     def calibrate(self, batch: Batch, returns: np.ndarray) -> None:
         """On a first batch: shrink an untrained critic whose random output would drown small returns."""
