@@ -1,7 +1,7 @@
 """Steps per second, updates included, beside the fastest SB3 peer, Tianshou's REINFORCE and the bare env.
 
 The peers are given their quickest usual form: A2C with 256 steps per env and update, and the masked and recurrent PPOs
-as they come. The floor is the bare env plus the networks' arithmetic as we do it, with nothing around it.
+as they come.
 """
 
 import argparse
@@ -28,8 +28,6 @@ from benchmarks import print_header, print_row
 from examples.gaussian import Darts
 from examples.knapsack import Knapsack
 from sb3_reinforce import REINFORCE, ActorCritic, AllActionsPolicyGradient, AverageRewardActorCritic, BaselineREINFORCE
-from sb3_reinforce.policies.network import Steps, take
-from sb3_reinforce.policies.view import PolicyView
 
 gym.register_envs(ale_py)
 BOTH = (REINFORCE, BaselineREINFORCE)
@@ -159,25 +157,6 @@ def bare_rate(case):
     return 1000 / seconds_per_call(play)
 
 
-def arithmetic_seconds(model, case):
-    """For one step: acting, and the passes of its update. Optimizers, sampling and bookkeeping are left out."""
-    if case.online or "Lstm" in case.policy:
-        return None
-    view, batch = PolicyView(model.policy, model.q_net), model.rollout_buffer.get()
-    chunk = batch.steps(batch.chunks(False)[0])
-    acted_on = Steps(take(chunk.observations, np.arange(case.n_envs) % len(chunk.actions)))
-
-    def both_ways(network):
-        traced = network.trace(chunk)
-        traced.gradient(np.ones_like(traced.output))
-
-    update = seconds_per_call(lambda: both_ways(view.actor))
-    if model.critic_optimizer is not None:
-        update += seconds_per_call(lambda: view.critic.output(chunk))
-        update += model._baseline().n_epochs * seconds_per_call(lambda: both_ways(view.critic))
-    return seconds_per_call(lambda: view.actor.output(acted_on)) / case.n_envs, update / len(chunk.actions)
-
-
 def tianshou_rate(case, python, seconds):
     if not python or case.online or case.logged or case.policy != "MlpPolicy" or case.env not in gym.registry or case.native:
         return None
@@ -191,7 +170,7 @@ def thousands(rate):
 
 
 def training(args):
-    columns = "Simulated", "Learned from", "SB3 peer", "Tianshou", "Bare env", "x best peer", "x, learned from", "Time / floor"
+    columns = "Simulated", "Learned from", "SB3 peer", "Tianshou", "Bare env", "x best peer", "x, learned from"
     print("\nThousands of steps per second:")
     print_header("Case", "Class", *columns)
     for case in CASES:
@@ -206,12 +185,8 @@ def training(args):
             for algorithm in case.algorithms:
                 model = algorithm(case.policy, case.make_env(ours=True), policy_kwargs=case.policy_kwargs, **common)
                 simulated, learned = training_rates(model, args.seconds, callbacks)
-                costs = arithmetic_seconds(model, case)
-                floor = costs and f"{1 / (simulated * (1 / bare + costs[0]) + learned * costs[1]):.2f}"
                 rates = map(thousands, (simulated, learned, peer, tianshou, bare))
-                print_row(
-                    case.name, algorithm.__name__, *rates, f"{simulated / best:.1f}", f"{learned / best:.1f}", floor or ""
-                )
+                print_row(case.name, algorithm.__name__, *rates, f"{simulated / best:.1f}", f"{learned / best:.1f}")
 
 
 def call_times(algorithm):

@@ -9,27 +9,28 @@ from torch import distributions as d
 
 from sb3_reinforce import ObservationNormalizer
 from sb3_reinforce.estimators.returns import discounted_returns
-from sb3_reinforce.policies import heads
+from sb3_reinforce.policies.linear import lift_to_floor
+from sb3_reinforce.shortcuts import closed_forms
 from tests.helpers import VECTOR
 
 seeds = st.integers(0, 2**31)
-#: Each head, the width of its input, and torch's distributions for that input.
-HEADS = {
-    "coin": (heads.Categorical(2), 2, lambda x: [d.Categorical(logits=x)]),
-    "categorical": (heads.Categorical(4), 4, lambda x: [d.Categorical(logits=x)]),
-    "multi": (heads.MultiCategorical([2, 3]), 5, lambda x: [d.Categorical(logits=part) for part in x.split([2, 3], 1)]),
-    "bernoulli": (heads.Bernoulli(3), 3, lambda x: [d.Bernoulli(logits=part) for part in x.T]),
-    "gaussian": (heads.Gaussian(2, -0.3), 4, lambda x: [d.Normal(x[:, i], (x[:, i + 2] - 0.3).exp()) for i in (0, 1)]),
+#: Each form, the width of its input, and torch's distributions for that input.
+FORMS = {
+    "coin": (closed_forms.Categorical(2), 2, lambda x: [d.Categorical(logits=x)]),
+    "categorical": (closed_forms.Categorical(4), 4, lambda x: [d.Categorical(logits=x)]),
+    "multi": (closed_forms.MultiCategorical([2, 3]), 5, lambda x: [d.Categorical(logits=part) for part in x.split([2, 3], 1)]),
+    "bernoulli": (closed_forms.Bernoulli(3), 3, lambda x: [d.Bernoulli(logits=part) for part in x.T]),
+    "gaussian": (closed_forms.Gaussian(2, -0.3), 4, lambda x: [d.Normal(x[:, i], (x[:, i + 2] - 0.3).exp()) for i in (0, 1)]),
 }
 
 
-@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("name", FORMS)
 @given(seeds)
-def test_heads_agree_with_autograd(name, seed):
-    head, width, distributions = HEADS[name]
+def test_closed_forms_agree_with_autograd(name, seed):
+    form, width, distributions = FORMS[name]
     rng = np.random.default_rng(seed)
     output, other, change = rng.normal(size=(3, 6, width))
-    actions, prepared = head.choose(output, head.noise(rng, (6,))), head.prepare(output)
+    actions, prepared = form.choose(output, form.noise(rng, (6,))), form.prepare(output)
     x, columns = th.tensor(output, requires_grad=True), th.tensor(actions, dtype=th.float64).reshape(6, -1).T
 
     def kl(new):
@@ -38,23 +39,23 @@ def test_heads_agree_with_autograd(name, seed):
     log_prob = sum(part.log_prob(column) for part, column in zip(distributions(x), columns, strict=True))
     entropy = sum(part.entropy() for part in distributions(x))
     pairs = [
-        (head.log_prob(prepared, actions), log_prob),
-        (head.score(prepared, actions), th.autograd.grad(log_prob.sum(), x)[0]),
-        (head.entropy(prepared), entropy),
-        (head.entropy_slope(prepared), th.autograd.grad(entropy.sum(), x)[0]),
-        (head.kl(prepared, head.prepare(other)), kl(th.tensor(other))),
-        (head.fisher_product(prepared, change), th.autograd.functional.hvp(lambda y: kl(y).sum(), x, th.tensor(change))[1]),
+        (form.log_prob(prepared, actions), log_prob),
+        (form.log_prob_slope(prepared, actions), th.autograd.grad(log_prob.sum(), x)[0]),
+        (form.entropy(prepared), entropy),
+        (form.entropy_slope(prepared), th.autograd.grad(entropy.sum(), x)[0]),
+        (form.kl(prepared, form.prepare(other)), kl(th.tensor(other))),
+        (form.fisher_product(prepared, change), th.autograd.functional.hvp(lambda y: kl(y).sum(), x, th.tensor(change))[1]),
     ]
     for ours, theirs in pairs:
         np.testing.assert_allclose(ours, theirs.detach(), rtol=1e-5, atol=1e-7)
 
 
-@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("name", FORMS)
 def test_samples_follow_the_distribution(name):
-    head, width, distributions = HEADS[name]
+    form, width, distributions = FORMS[name]
     rng, n = np.random.default_rng(0), 100_000
     output = rng.normal(size=(1, width))
-    samples = head.choose(output.repeat(n, 0), head.noise(rng, (n,))).reshape(n, -1)
+    samples = form.choose(output.repeat(n, 0), form.noise(rng, (n,))).reshape(n, -1)
     for column, distribution in zip(samples.T, distributions(th.tensor(output)), strict=True):
         if name == "gaussian":
             below = [(column < point).mean() for point in distribution.icdf(th.tensor([0.1, 0.5, 0.8])).numpy()]
@@ -68,7 +69,7 @@ def test_samples_follow_the_distribution(name):
 def test_the_floor_lifts_the_small_and_scales_the_rest_alike(seed, size, share):
     floor = share / size
     probabilities = np.random.default_rng(seed).dirichlet(np.full(size, 0.3), 5)
-    for before, after in zip(probabilities, heads.lift_to_floor(probabilities, floor), strict=True):
+    for before, after in zip(probabilities, lift_to_floor(probabilities, floor), strict=True):
         scale = after.max() / before.max()
         assert after.sum() == pytest.approx(1)
         np.testing.assert_allclose(after, np.maximum(floor, scale * before))

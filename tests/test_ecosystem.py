@@ -25,7 +25,7 @@ from stable_baselines3.common.vec_env import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_reinforce import REINFORCE, AllActionsPolicyGradient, BaselineREINFORCE, ObservationNormalizer
-from sb3_reinforce.policies.numpy_network import NumpyNetwork
+from sb3_reinforce.shortcuts.numpy_policy import NumpyActor
 from tests.helpers import ALL, IMAGE, MONTE_CARLO, ONLINE, TWO_FORCES, OverridingPolicy, Tape, Wander, quick, wander, weights
 
 every_class = pytest.mark.parametrize("algorithm", ALL)
@@ -202,7 +202,7 @@ def test_the_normalizer_is_frozen_during_a_batch_and_stays_fast(algorithm):
     for extractor in (model.policy.pi_features_extractor, model.policy.vf_features_extractor):
         standardised = (observations - observations.mean(axis=0)) / observations.std(axis=0)
         np.testing.assert_allclose(extractor(th.tensor(observations)), standardised, atol=1e-4)
-    assert isinstance(model._learner.view.actor, NumpyNetwork)
+    assert isinstance(model._learner.actor, NumpyActor)
 
 
 @pytest.mark.parametrize("algorithm", ONLINE)

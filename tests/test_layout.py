@@ -17,10 +17,11 @@ PACKAGE = Path(sb3_reinforce.__file__).parent
     ("layer", "allowed"),
     [
         ("envs", set()),
-        ("policies", {"extras"}),
+        ("policies", {"extras", "ranks"}),
         ("estimators", {"policies", "ranks"}),
-        ("rollouts", {"policies", "estimators"}),
-        ("algorithms", {"policies", "estimators", "rollouts", "ranks", "extras"}),
+        ("shortcuts", {"policies", "estimators"}),
+        ("rollouts", {"policies", "estimators", "shortcuts"}),
+        ("algorithms", {"policies", "estimators", "rollouts", "shortcuts", "ranks", "extras"}),
         ("analysis", {"extras"}),
     ],
 )

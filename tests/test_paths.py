@@ -10,8 +10,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import FlattenExtractor
 
 from sb3_reinforce import REINFORCE, ActorCritic, BaselineREINFORCE, ObservationNormalizer
-from sb3_reinforce.policies.numpy_network import NumpyNetwork
-from sb3_reinforce.policies.view import PolicyView
+from sb3_reinforce.shortcuts import stock
 from tests.helpers import (
     ALL,
     IMAGE,
@@ -49,7 +48,7 @@ cases = pytest.mark.parametrize(("policy", "observation_space", "action_space", 
 
 
 def is_fast(model):
-    return isinstance(PolicyView(model.policy).actor, NumpyNetwork)
+    return stock.numpy_actor(stock.methods_of(model.policy)) is not None
 
 
 def build(algorithm, policy, observation_space, action_space, policy_kwargs, **kwargs):

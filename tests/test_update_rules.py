@@ -303,5 +303,5 @@ def test_the_natural_step_is_a_dense_fisher_solve(policy, action_space):
             fisher += probability * th.outer(score, score) / len(steps)
     direction = th.linalg.solve(fisher + damping * th.eye(len(fisher)), gradient)
     expected = direction * (2 * kl / (direction @ fisher @ direction)).sqrt()
-    np.testing.assert_allclose(weights(model) - start, expected, rtol=5e-3, atol=5e-6)
+    np.testing.assert_allclose(weights(model) - start, expected.detach(), rtol=5e-3, atol=5e-6)
     assert model.logger.name_to_value["train/approx_kl"] == pytest.approx(kl, rel=0.1)

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 import numpy as np
+import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 
@@ -14,11 +15,25 @@ from sb3_reinforce.estimators.temporal_difference import Directions
 class ActorCritic(OnlineAlgorithm):
     """Updates after every step from delta = R + gamma v(S') - v(S): one-step, n-step, or with eligibility traces.
 
-    It also takes ``actor_lambda``, ``critic_lambda`` and ``critic_learning_rate`` (see ``OnlineAlgorithm``), and SB3's
-    ``ent_coef``, ``max_grad_norm``, ``use_sde``, ``policy_kwargs``, ``tensorboard_log``, ``seed`` and the like.
-
+    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, ``"LinearPolicy"``, another name, or a class.
+    :param env: A Gymnasium env or its id, an SB3 ``VecEnv``, a ``gymnasium.vector.VectorEnv`` or an EnvPool.
+    :param learning_rate: The policy's, as a number or a schedule. By default it follows the network's width.
+    :param critic_learning_rate: A number, a schedule, or ``"auto"`` for 0.1 / E[|grad v|^2].
+    :param actor_lambda: The decay of the policy's eligibility trace; 0 for none.
+    :param critic_lambda: The decay of the critic's.
     :param n_steps: Use the n-step return in delta, in place of traces. There is still one update for each step.
-    :param discount_gradient: Weight step t by gamma^t, the book's I.
+    :param gamma: The discount factor.
+    :param discount_gradient: Multiply step t's gradient by gamma^t, as Sutton and Barto do.
+    :param ent_coef: The coefficient of the entropy bonus.
+    :param max_grad_norm: Best left off: clipping single steps shrinks the rare large errors that carry the signal.
+    :param use_sde: Explore with SB3's state-dependent noise (gSDE).
+    :param sde_sample_freq: Draw that noise anew every so many steps; -1 for each update.
+    :param stats_window_size: The number of episodes behind the logged means.
+    :param tensorboard_log: A folder for TensorBoard's logs.
+    :param policy_kwargs: The policy's own arguments, such as ``net_arch`` and ``optimizer_class``.
+    :param verbose: 1 prints the logs.
+    :param seed: Seeds the weights, the actions and the env.
+    :param device: ``"auto"`` takes a GPU if there is one, except for a small stock network.
     """
 
     algorithm: ClassVar[str] = "ActorCritic"
@@ -29,15 +44,28 @@ class ActorCritic(OnlineAlgorithm):
         env: Any,
         learning_rate: float | Schedule | None = None,
         *,
+        critic_learning_rate: float | Schedule | str | None = None,
+        actor_lambda: float = 0.0,
+        critic_lambda: float = 0.0,
         n_steps: int = 1,
         gamma: float = 0.99,
         discount_gradient: bool = False,
-        **kwargs: Any,
+        ent_coef: float = 0.0,
+        max_grad_norm: float | None = None,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        **unknown: Any,
     ) -> None:
-        self.n_steps = n_steps
-        self.gamma = gamma
+        check.refuse_arguments(type(self), unknown)
         self.discount_gradient = discount_gradient
-        super().__init__(policy, env, learning_rate, **kwargs)
+        super().__init__(**check.taken_by(OnlineAlgorithm, locals()))
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
@@ -53,10 +81,25 @@ class ActorCritic(OnlineAlgorithm):
 class AverageRewardActorCritic(OnlineAlgorithm):
     """Actor-critic for tasks that never end: delta = R - Rbar + v(S') - v(S), then Rbar += reward_learning_rate delta.
 
-    Rbar is ``average_reward``. The other arguments are ``ActorCritic``'s, less ``gamma``, ``n_steps`` and
-    ``discount_gradient``.
+    Rbar is ``average_reward``.
 
+    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, ``"LinearPolicy"``, another name, or a class.
+    :param env: A Gymnasium env or its id, an SB3 ``VecEnv``, a ``gymnasium.vector.VectorEnv`` or an EnvPool.
+    :param learning_rate: The policy's, as a number or a schedule. By default it follows the network's width.
+    :param critic_learning_rate: A number, a schedule, or ``"auto"`` for 0.1 / E[|grad v|^2].
     :param reward_learning_rate: Rbar's step size, as a number or a schedule.
+    :param actor_lambda: The decay of the policy's eligibility trace; 0 for none.
+    :param critic_lambda: The decay of the critic's.
+    :param ent_coef: The coefficient of the entropy bonus.
+    :param max_grad_norm: Best left off: clipping single steps shrinks the rare large errors that carry the signal.
+    :param use_sde: Explore with SB3's state-dependent noise (gSDE).
+    :param sde_sample_freq: Draw that noise anew every so many steps; -1 for each update.
+    :param stats_window_size: The number of episodes behind the logged means.
+    :param tensorboard_log: A folder for TensorBoard's logs.
+    :param policy_kwargs: The policy's own arguments, such as ``net_arch`` and ``optimizer_class``.
+    :param verbose: 1 prints the logs.
+    :param seed: Seeds the weights, the actions and the env.
+    :param device: ``"auto"`` takes a GPU if there is one, except for a small stock network.
     """
 
     algorithm: ClassVar[str] = "AverageRewardActorCritic"
@@ -67,12 +110,27 @@ class AverageRewardActorCritic(OnlineAlgorithm):
         env: Any,
         learning_rate: float | Schedule | None = None,
         *,
+        critic_learning_rate: float | Schedule | str | None = None,
         reward_learning_rate: float | Schedule = 1e-3,
-        **kwargs: Any,
+        actor_lambda: float = 0.0,
+        critic_lambda: float = 0.0,
+        ent_coef: float = 0.0,
+        max_grad_norm: float | None = None,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        **unknown: Any,
     ) -> None:
+        check.refuse_arguments(type(self), unknown)
         self.reward_learning_rate = reward_learning_rate
         self.average_reward = 0.0
-        super().__init__(policy, env, learning_rate, **kwargs)
+        super().__init__(**check.taken_by(OnlineAlgorithm, locals()))
 
     def _targets(self, rewards: np.ndarray, next_values: np.ndarray) -> np.ndarray:
         return rewards - self.average_reward + next_values
@@ -86,8 +144,9 @@ class AverageRewardActorCritic(OnlineAlgorithm):
     def _is_scheduled(self) -> bool:
         return super()._is_scheduled() or callable(self.reward_learning_rate)
 
-    def _log_update(self, report: dict[str, float]) -> None:
-        super()._log_update(report | {"average_reward": self.average_reward})
+    def _log_update(self) -> None:
+        self._report["average_reward"] = self.average_reward
+        super()._log_update()
 
     def _check_arguments(self) -> None:
         super()._check_arguments()

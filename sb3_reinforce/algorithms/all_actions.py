@@ -3,34 +3,59 @@
 from typing import Any, ClassVar
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from sb3_reinforce.algorithms import arguments as check
-from sb3_reinforce.algorithms.monte_carlo import MonteCarloAlgorithm
+from sb3_reinforce.algorithms.monte_carlo import foreign_buffer
+from sb3_reinforce.algorithms.reinforce import REINFORCE
 from sb3_reinforce.estimators.baselines import Baseline
-from sb3_reinforce.estimators.batch import Batch
+from sb3_reinforce.estimators.batch import Batch, Samples
 from sb3_reinforce.estimators.critic import ActionValues, fit_report
+from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer, RewardHook
 
 ACTOR_RATE_FACTOR = 1 / 4
 CRITIC_RATE_FACTOR = 3
 N_CRITIC_EPOCHS = 10
 
 
-class AllActionsPolicyGradient(MonteCarloAlgorithm):
+class AllActionsPolicyGradient(REINFORCE):
     """theta += alpha sum_t gamma^t sum_a q(S_t, a, w) grad pi(a | S_t), with q regressed on G_t. For ``Discrete`` actions.
 
     q is the critic's hidden layers followed by ``q_net``, a layer with one output for each action that starts at zero.
-    It also takes the arguments of ``MonteCarloAlgorithm``.
 
-    :param critic_learning_rate: A number, a schedule, or ``"auto"``.
-    :param n_critic_epochs: The critic's optimizer steps on each batch. By default 10, and the book's 1 with
-        ``normalize_advantage=False``.
+    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, ``"LinearPolicy"``, another name, or a class.
+    :param env: A Gymnasium env or its id, an SB3 ``VecEnv``, a ``gymnasium.vector.VectorEnv`` or an EnvPool.
+    :param learning_rate: The policy's, as a number or a schedule. By default it follows the network's width.
+    :param critic_learning_rate: A number, a schedule, or ``"auto"`` for 0.1 / E[|grad v|^2].
+    :param n_critic_epochs: The critic's passes over each batch.
+    :param n_steps: Each env starts episodes until it has made this many steps. By default 512 are shared among the envs.
+    :param n_episodes: In place of ``n_steps``: exactly this many episodes for each env and update.
+    :param gamma: The discount factor.
+    :param normalize_advantage: True standardises against earlier batches. ``"batch"`` and ``"group"`` add bias.
+    :param discount_gradient: Multiply step t's gradient by gamma^t, as Sutton and Barto do.
+    :param ent_coef: The coefficient of the entropy bonus.
+    :param max_grad_norm: Actor and critic are clipped to this separately. None turns clipping off.
+    :param reward_hook: Given each finished ``Episode``, returns the rewards to learn from.
+    :param episode_step_limit: An episode that has not ended after this many steps is an error.
+    :param buffer_memory_limit: A batch that needs more bytes than this is an error.
+    :param rollout_buffer_class: A subclass of ``MonteCarloRolloutBuffer``.
+    :param rollout_buffer_kwargs: That subclass's own arguments.
+    :param use_sde: Explore with SB3's state-dependent noise (gSDE).
+    :param sde_sample_freq: Draw that noise anew every so many steps; -1 for each episode.
+    :param stats_window_size: The number of episodes behind the logged means.
+    :param tensorboard_log: A folder for TensorBoard's logs.
+    :param policy_kwargs: The policy's own arguments, such as ``net_arch`` and ``optimizer_class``.
+    :param verbose: 1 prints the logs.
+    :param seed: Seeds the weights, the actions and the env.
+    :param device: ``"auto"`` takes a GPU if there is one, except for a small stock network.
     """
 
     algorithm: ClassVar[str] = "AllActionsPolicyGradient"
+    _has_critic: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -40,20 +65,58 @@ class AllActionsPolicyGradient(MonteCarloAlgorithm):
         *,
         critic_learning_rate: float | Schedule | str | None = None,
         n_critic_epochs: int | None = None,
-        **kwargs: Any,
+        n_steps: int | None = None,
+        n_episodes: int | None = None,
+        gamma: float = 0.99,
+        normalize_advantage: bool | str = True,
+        discount_gradient: bool = False,
+        ent_coef: float = 0.0,
+        max_grad_norm: float | None = 0.15,
+        reward_hook: RewardHook | None = None,
+        episode_step_limit: int = 100_000,
+        buffer_memory_limit: int = 2**32,
+        rollout_buffer_class: type[MonteCarloRolloutBuffer] | None = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        **unknown: Any,
     ) -> None:
-        self.critic_learning_rate = critic_learning_rate
-        self.n_critic_epochs = n_critic_epochs
-        super().__init__(policy, env, learning_rate, **kwargs)
+        self.critic_learning_rate, self.n_critic_epochs = critic_learning_rate, n_critic_epochs
+        # REINFORCE would take some of the unknown ones, such as stepwise.
+        check.refuse_arguments(type(self), unknown and [*unknown, *foreign_buffer(rollout_buffer_class)])
+        super().__init__(**check.taken_by(REINFORCE, locals()))
 
-    def _baseline(self) -> Baseline:
-        return self._critic(ActionValues, self.n_critic_epochs or (N_CRITIC_EPOCHS if self.normalize_advantage else 1))
-
-    def _advantages(self, batch: Batch, baseline: Baseline) -> tuple[np.ndarray, dict[str, float]]:
-        action_values = baseline.predict(batch).astype(np.float64)
-        report = fit_report(action_values[np.arange(len(batch)), batch.actions], batch.returns)
+    def compute_advantages(self, batch: Batch) -> np.ndarray:
+        """q(S_t, a) less its mean over a: one row for each step, and one column for each action."""
+        action_values = self._baseline.predict(batch).astype(np.float64)
+        batch.values = action_values[np.arange(len(batch)), batch.actions]
         # The gradients of pi sum to zero, so this shift changes only what the normaliser measures.
-        return action_values - action_values.mean(axis=1, keepdims=True), report
+        return action_values - action_values.mean(axis=1, keepdims=True)
+
+    def policy_loss(self, data: Samples) -> th.Tensor:
+        """Minus the sum over the rows of sum_a pi(a | S_t) q(S_t, a), and of the entropy bonus."""
+        probabilities = self._learner.methods.probabilities(data)  # type: ignore[arg-type]
+        bonus = self.ent_coef * self.log_prob_and_entropy(data)[1].sum() if self.ent_coef else 0.0
+        return -(data.advantages * probabilities).sum() - bonus
+
+    def update_baseline(self, batch: Batch) -> None:
+        """Regress q(S_t, A_t) on ``batch.returns``."""
+        if hasattr(batch, "values"):
+            self._report |= fit_report(batch.values, batch.returns)
+        self._baseline.fit(batch, batch.returns)
+
+    def _resolve_baseline(self) -> Baseline:
+        return ActionValues(self._critic)
+
+    def _default_critic_epochs(self) -> int:
+        return N_CRITIC_EPOCHS if self.normalize_advantage else 1
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
@@ -69,6 +132,10 @@ class AllActionsPolicyGradient(MonteCarloAlgorithm):
         return actor and actor * ACTOR_RATE_FACTOR, critic * CRITIC_RATE_FACTOR
 
     def _critic_parameters(self) -> list[nn.Parameter]:
+        check.refuse_if(
+            not all(hasattr(self.policy, name) for name in ("value_net", "mlp_extractor", "get_distribution")),
+            f"{self.algorithm} needs SB3's value_net, mlp_extractor and get_distribution. Use BaselineREINFORCE.",
+        )
         has_bias = getattr(self.policy.value_net, "bias", True) is not None
         width = self.policy.mlp_extractor.latent_dim_vf
         self.q_net = nn.Linear(width, spaces.flatdim(self.action_space), bias=has_bias, device=self.device)

@@ -33,14 +33,23 @@ EQUIVALENTS = {
 
 
 @cache
-def accepted_arguments(algorithm: type) -> frozenset[str]:
-    """The constructor's arguments, following ``**kwargs`` up through our own classes."""
+def _signature(algorithm: Any) -> dict[str, inspect.Parameter]:
+    return dict(list(inspect.signature(algorithm.__init__).parameters.items())[1:])
+
+
+def accepted_arguments(algorithm: type) -> set[str]:
+    """The constructor's arguments, following a subclass's ``**kwargs`` up to a constructor that spells them all out."""
     names: set[str] = set()
     for base in algorithm.__mro__:
-        if "__init__" in vars(base) and not base.__module__.startswith(("stable_baselines3", "builtins")):
-            parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
-            names |= {parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD}
-    return frozenset(names)
+        names |= {name for name, parameter in _signature(base).items() if parameter.kind is not parameter.VAR_KEYWORD}
+        if base.__module__.startswith("sb3_reinforce.") and "_init_setup_model" in _signature(base):
+            break
+    return names
+
+
+def taken_by(parent: type, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those of a constructor's ``locals()`` that it passes on to ``parent``."""
+    return {name: arguments[name] for name in accepted_arguments(parent) if name in arguments}
 
 
 def refuse_arguments(algorithm: type, names: Iterable[str]) -> None:

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import deepcopy
+from copy import copy, deepcopy
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -20,11 +20,13 @@ from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
 from sb3_reinforce.algorithms import arguments as check
-from sb3_reinforce.algorithms.building import build_policy, is_quicker_on_cpu, rate_for_width
+from sb3_reinforce.algorithms.building import PLACEHOLDER_RATE, build_policy, is_quicker_on_cpu, rate_for_width
 from sb3_reinforce.algorithms.learner import Learner
+from sb3_reinforce.algorithms.pickling import with_public_names
 from sb3_reinforce.algorithms.saving import FORMAT_VERSION, check_zip, write_safely
 from sb3_reinforce.estimators.normalization import Statistics
 from sb3_reinforce.policies import catalogue
+from sb3_reinforce.policies.methods import PolicyMethods
 from sb3_reinforce.ranks import Ranks
 from sb3_reinforce.rollouts.callback_locals import CallbackLocals
 from sb3_reinforce.rollouts.interaction import Interaction
@@ -39,22 +41,14 @@ RANK_SEED_STRIDE = 1_000_003
 
 
 class PolicyGradientAlgorithm(OnPolicyAlgorithm):
-    """The arguments that every class takes. Those not described are as in SB3.
-
-    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, ``"LinearPolicy"``,
-        ``"StateDependentStdPolicy"``, one of sb3-contrib's maskable or LSTM policies by name, or a class.
-    :param env: A Gymnasium env, its id, an SB3 ``VecEnv``, a ``gymnasium.vector.VectorEnv`` or an EnvPool.
-    :param learning_rate: The policy's, as a number or a schedule. By default it follows the network's width.
-    :param max_grad_norm: Actor and critic are clipped separately. None turns clipping off.
-    :param device: ``"auto"`` takes a GPU if there is one, except for a small network that can run on the fast path.
-    """
+    """The public classes describe the arguments."""
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = catalogue.ALIASES
     #: The public class's name, which a saved model records.
     algorithm: ClassVar[str]
     #: Whether the task may be one endless episode.
     _endless: ClassVar[bool] = False
-    _has_critic: ClassVar[bool] = True
+    _has_critic: ClassVar[bool] = False
 
     critic_learning_rate: float | Schedule | str | None = None
     critic_optimizer: th.optim.Optimizer | None = None
@@ -65,6 +59,7 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
     _predictor: Predictor | None = None
     _use_masking = True
     _silent_rank = False
+    _updating = False
 
     def __init__(
         self,
@@ -72,53 +67,34 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
         env: Any,
         learning_rate: float | Schedule | None = None,
         *,
-        ent_coef: float = 0.0,
-        max_grad_norm: float | None = None,
-        use_sde: bool = False,
-        sde_sample_freq: int = -1,
-        stats_window_size: int = 100,
-        tensorboard_log: str | None = None,
-        policy_kwargs: dict[str, Any] | None = None,
-        verbose: int = 0,
-        seed: int | None = None,
-        device: th.device | str = "auto",
-        _init_setup_model: bool = True,
-        **unknown: Any,
+        n_steps: int | None = 1,
+        gamma: float = 1.0,
+        ent_coef: float,
+        max_grad_norm: float | None,
+        use_sde: bool,
+        sde_sample_freq: int,
+        rollout_buffer_class: Any = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        stats_window_size: int,
+        tensorboard_log: str | None,
+        policy_kwargs: dict[str, Any] | None,
+        verbose: int,
+        seed: int | None,
+        device: th.device | str,
+        _init_setup_model: bool,
     ) -> None:
-        check.refuse_arguments(type(self), self._arguments_to_delete(list(unknown)))
         check.refuse_if(env is None and _init_setup_model, "env is None. Pass an env or its id; only load() can do without.")
-        own = vars(self).copy()
-        super().__init__(
-            policy,  # type: ignore[arg-type]
-            env,
-            learning_rate,  # type: ignore[arg-type]
-            n_steps=1,
-            gamma=1.0,
-            gae_lambda=1.0,
-            ent_coef=ent_coef,
-            vf_coef=0.0,
-            max_grad_norm=max_grad_norm,  # type: ignore[arg-type]
-            use_sde=use_sde,
-            sde_sample_freq=sde_sample_freq,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=dict(policy_kwargs or {}),
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=False,
-        )
-        # SB3 sets some attributes that a subclass has already set from its own arguments.
-        vars(self).update(own)
+        policy_kwargs = dict(policy_kwargs or {})  # SB3 would keep the caller's
+        arguments: Any = check.taken_by(PolicyGradientAlgorithm, locals()) | {"_init_setup_model": False}
+        super().__init__(**arguments, gae_lambda=1.0, vf_coef=0.0)
         self._device_is_ours_to_choose = device == "auto"
         self.running_statistics: Statistics = {}
+        #: The figures that the current update will log.
+        self._report: dict[str, float] = {}
         #: Whether the env must be reset before it is played again.
         self._needs_reset = False
         if _init_setup_model:
             self._setup_model()
-
-    def _arguments_to_delete(self, unknown: list[str]) -> list[str]:
-        return unknown
 
     def _get_policy_from_name(self, policy_name: str) -> type[BasePolicy]:
         if policy_name in catalogue.CONTRIB_ALIASES:
@@ -159,17 +135,14 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
         if self._device_is_ours_to_choose and self.device.type != "cpu" and is_quicker_on_cpu(policy):
             self.device = th.device("cpu")
         self.policy = policy.to(self.device)
-        check.refuse_if(
-            catalogue.is_recurrent(self.policy_class) and catalogue.overrides(self.policy, catalogue.COMPUTING_METHODS),
-            "An LSTM policy is run through its modules, so its overridden methods would be skipped. "
-            "Customise its features extractor or mlp_extractor instead.",
-        )
         self._fill_in_learning_rates()
         self._setup_lr_schedule()
         if self._has_critic:
             # Like the policy's optimizer it lists every weight, and moves those that are given a gradient.
             optimizer_class: Any = self.policy.optimizer_class
-            self.critic_optimizer = optimizer_class(self._critic_parameters(), lr=0.0, **self.policy.optimizer_kwargs)
+            self.critic_optimizer = optimizer_class(
+                self._critic_parameters(), lr=PLACEHOLDER_RATE, **self.policy.optimizer_kwargs
+            )
         self._set_learning_rates()
 
     def _critic_parameters(self) -> list[nn.Parameter]:
@@ -220,15 +193,44 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
     @property
     def _learner(self) -> Learner:
         if self._cached_learner is None or not self._cached_learner.is_current(self.policy, self.critic_optimizer):
-            self._cached_learner = Learner(self.policy, self.critic_optimizer, self.q_net)
+            self._cached_learner = self._make_learner()
         return self._cached_learner
 
+    def _make_learner(self) -> Learner:
+        return Learner(self.policy, self.critic_optimizer, self.q_net, per_step=True)
+
     def _interaction(self, env: VecEnv, callback: BaseCallback, sde_sample_freq: int) -> Interaction:
-        view = self._learner.view
-        masked = self._use_masking and (
-            view.maskable or (view.recurrent and view.head.takes_masks and env.has_attr(MASK_METHOD))
+        methods = self._learner.methods
+        masked = self._use_masking and methods.takes_masks and (methods.maskable or env.has_attr(MASK_METHOD))
+        check.refuse_if(
+            masked and methods.recurrent and catalogue.overrides(methods.policy, ("forward", "evaluate_actions")),
+            "An LSTM policy is masked through get_distribution(), which would skip its own forward() and "
+            "evaluate_actions(). Override get_distribution() instead, or pass use_masking=False.",
         )
-        return Interaction(self, env, callback, view, self._rng, masked, sde_sample_freq)
+        return Interaction(self, env, callback, methods, self._learner.quick_actor, self._rng, masked, sde_sample_freq)
+
+    @contextmanager
+    def _one_update(self) -> Iterator[None]:
+        """What surrounds ``train``. ``learn`` enters it too, so that it also surrounds a subclass's own."""
+        if self._updating:
+            yield
+            return
+        self._updating, self._report = True, {}
+        try:
+            with self._all_or_nothing():
+                self._before_update()
+                yield
+                self._after_update()
+        finally:
+            self._updating = False
+        self._log_update()
+
+    def _before_update(self) -> None:
+        self._set_learning_rates()
+
+    def _after_update(self) -> None:
+        """Let the running statistics see what was learned from."""
+        raise NotImplementedError
 
     @contextmanager
     def _all_or_nothing(self, keep: bool = True) -> Iterator[None]:
@@ -251,7 +253,9 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         env = self._required_env()
         check.refuse_if(
-            self._use_masking and catalogue.is_maskable(type(self.policy)) and not env.has_attr(MASK_METHOD),
+            self._use_masking
+            and catalogue.is_maskable(type(catalogue.uncompiled(self.policy)))
+            and not env.has_attr(MASK_METHOD),
             f"A maskable policy needs an env with an {MASK_METHOD}() method. Add one, or wrap the env in ActionMasker.",
         )
         self._cached_learner = None
@@ -283,7 +287,7 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
         valid = (check.is_number(total_timesteps) or total_timesteps == np.inf) and total_timesteps >= 0
         check.refuse_if(not valid, f"total_timesteps must be a number of at least 0, not {total_timesteps!r}.")
         check.refuse_if(
-            use_masking and not (catalogue.is_maskable(type(self.policy)) or catalogue.is_recurrent(type(self.policy))),
+            use_masking and not PolicyMethods(self.policy).takes_masks,
             "This policy would ignore the masks. Use 'MaskableMlpPolicy' or one of its kin.",
         )
         self._use_masking = use_masking is None or use_masking
@@ -302,7 +306,8 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
                     break
                 shared["iteration"] = iteration = iteration + 1
                 self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
-                self.train()
+                with self._one_update():
+                    self.train()
                 if log_interval and (iteration % log_interval == 0 or self.num_timesteps >= total_timesteps):
                     self._dump_update(iteration)
             callback.on_training_end()
@@ -319,19 +324,12 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
         self.logger.name_to_value.update(kept)
         self.logger.name_to_excluded.update({key: excluded[key] for key in kept})
 
-    def _log_update(self, report: dict[str, float]) -> None:
-        optimizers = {"learning_rate": self.policy.optimizer, "critic_learning_rate": self.critic_optimizer}
-        for name, optimizer in optimizers.items():
-            if optimizer is not None and self._uses_rate(name):
-                self.logger.record(f"train/{name}", optimizer.param_groups[0]["lr"])
-        if (log_std := self.policy._parameters.get("log_std")) is not None:
-            self.logger.record("train/std", log_std.detach().exp().mean().item())
+    def _log_update(self) -> None:
+        if isinstance(log_std := getattr(self.policy, "log_std", None), th.Tensor):
+            self._report["std"] = log_std.detach().exp().mean().item()
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        for name, value in report.items():
+        for name, value in self._report.items():
             self.logger.record(f"train/{name}", value)
-
-    def _uses_rate(self, name: str) -> bool:
-        return True
 
     def predict(
         self,
@@ -342,7 +340,7 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, State]:
         """As in SB3. ``action_masks`` is MaskablePPO's, and also works with an LSTM policy."""
-        if self._predictor is None or not self._predictor.view.describes(self.policy):
+        if self._predictor is None or not self._predictor.layout.describes(self.policy):
             self._predictor = Predictor(self.policy)
         return self._predictor(observation, state, episode_start, deterministic, action_masks)
 
@@ -353,7 +351,7 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         caches = ["_cached_learner", "_predictor", "_ranks", "_rng", "_silent_rank", "_use_masking", "lr_schedule"]
-        caches.append("_device_is_ours_to_choose")
+        caches += ["_device_is_ours_to_choose", "_baseline", "_report", "_updating"]
         return super()._excluded_save_params() + caches
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
@@ -364,11 +362,18 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
         """As in SB3, but a failure leaves any earlier file whole. During a data-parallel ``learn``, only rank 0 writes."""
         if self._silent_rank:
             return
-        vars(self).update(
-            algorithm=self.algorithm, format_version=FORMAT_VERSION, state_dicts=self._get_torch_save_params()[0]
+        # A twin carries what only the zip needs, and leaves this model as it is.
+        twin, content = copy(self), io.BytesIO()
+        about = {
+            "algorithm": self.algorithm,
+            "format_version": FORMAT_VERSION,
+            "state_dicts": self._get_torch_save_params()[0],
+        }
+        left_out = {*(exclude or ()), *self._excluded_save_params(), *about["state_dicts"]} - {*(include or ())}  # type: ignore[misc]
+        vars(twin).update(
+            {name: with_public_names(value) for name, value in vars(self).items() if name not in left_out}, **about
         )
-        content = io.BytesIO()
-        super().save(content, exclude, include)
+        OnPolicyAlgorithm.save(twin, content, exclude, include)
         write_safely(path, content)
 
     @classmethod

@@ -1,93 +1,129 @@
-"""A model's policy bound to its optimizers, for as long as none of them is replaced."""
+"""A model's policy bound to its optimizers and to whichever shortcuts it allows, for as long as none of them is replaced."""
 
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch as th
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
-from sb3_reinforce.estimators.weights import bind_weights
-from sb3_reinforce.policies.network import Steps
-from sb3_reinforce.policies.normalizer import ObservationNormalizer
-from sb3_reinforce.policies.numpy_features import flattened
-from sb3_reinforce.policies.view import PolicyView
+from sb3_reinforce.estimators.batch import Samples
+from sb3_reinforce.estimators.divergence import AutogradDivergence
+from sb3_reinforce.estimators.networks import AutogradNetwork, Network, flat
+from sb3_reinforce.estimators.step_rules import MeanDivergence
+from sb3_reinforce.estimators.weights import Undo, Weights, snapshot
+from sb3_reinforce.policies.input_statistics import InputStatistics
+from sb3_reinforce.policies.steps import Steps
 from sb3_reinforce.ranks import Ranks
+from sb3_reinforce.shortcuts import stock
+from sb3_reinforce.shortcuts.acting import QuickActor
+from sb3_reinforce.shortcuts.flat_optimizer import FlatWeights
+from sb3_reinforce.shortcuts.numpy_network import NumpyNetwork
+from sb3_reinforce.shortcuts.numpy_policy import NumpyActor
 
 
 class Learner:
-    def __init__(self, policy: Any, critic_optimizer: th.optim.Optimizer | None, q_net: nn.Linear | None) -> None:
-        # The score must be that of the policy that acted, so dropout and batch norm stay in evaluation mode.
+    """
+    :param per_step: Whether the actor moves at every step, and so needs a quick optimizer as the critic does.
+    """
+
+    def __init__(self, policy: Any, critic_optimizer: Any, q_net: nn.Linear | None, per_step: bool) -> None:
+        # The gradient must be that of the policy that acted, so dropout and batch norm stay in evaluation mode.
         policy.set_training_mode(False)
-        self.view = view = PolicyView(policy, q_net)
-        self.actor = bind_weights(view.actor, policy.optimizer, "policy")
-        self.critic = None if critic_optimizer is None else bind_weights(view.critic, critic_optimizer, "critic")
-        view.remember_layout()
-        self._parameters = view.all_parameters()
+        self.methods = methods = stock.methods_of(policy, q_net)
+        self.actor: Network = self._numpy_actor() or AutogradNetwork(
+            methods, self._log_prob_and_entropy, methods.parameters[0]
+        )
+        quick = self.actor.network if per_step and isinstance(self.actor, NumpyActor) else self.actor
+        self.actor_weights = _bind(quick, policy.optimizer, "policy")
+        self._critic_optimizer = critic_optimizer
+        if critic_optimizer is not None:
+            self.critic_weights = _bind(self.critic, critic_optimizer, "critic")
+        # Binding may have moved the weights in memory, so what depends on their place comes after it.
+        self.quick_actor = QuickActor.of(methods)
+        self._layout = stock.Layout(policy, q_net)
+        self._parameters = methods.all_parameters()
         self._trainable = [parameter.requires_grad for parameter in self._parameters]
-        modules = list(policy.modules())
-        self._normalizers = [module for module in modules if isinstance(module, ObservationNormalizer)]
-        self._batch_norms = [module for module in modules if isinstance(module, _NormBase) and module.track_running_stats]
-        self._statistics = [buffer for module in self._normalizers + self._batch_norms for buffer in module.buffers()]
-        self.has_input_statistics = bool(self._statistics)
+        self._buffers = list(policy.buffers())
+        self.input_statistics = InputStatistics(methods)
+
+    def _numpy_actor(self) -> NumpyActor | None:
+        network, form = stock.numpy_actor(self.methods), stock.closed_form(self.methods)
+        return NumpyActor(network, form) if network and form and stock.can_differentiate(network, self.methods) else None
+
+    def _log_prob_and_entropy(self, data: Steps) -> th.Tensor:
+        return th.stack(self.methods.log_prob_and_entropy(data), dim=1)
+
+    @cached_property
+    def critic(self) -> Network:
+        network = stock.numpy_critic(self.methods)
+        if network and stock.can_differentiate(network, self.methods):
+            return network
+        return AutogradNetwork(self.methods, self.methods.values, self.methods.parameters[1])
 
     def is_current(self, policy: Any, critic_optimizer: th.optim.Optimizer | None) -> bool:
         return (
-            self.view.describes(policy)
+            self._layout.describes(policy)
             and not policy.training
             and self._trainable == [parameter.requires_grad for parameter in self._parameters]
-            and self.actor.is_current(policy.optimizer)
-            and (self.critic is None or (critic_optimizer is not None and self.critic.is_current(critic_optimizer)))
+            and self.actor_weights.is_current(policy.optimizer)
+            and (critic_optimizer is None or self.critic_weights.is_current(critic_optimizer))
         )
 
-    def snapshot(self) -> Callable[[], None]:
-        """A function that puts the weights, optimizers and input statistics back as they are now."""
-        restorers = [weights.snapshot() for weights in (self.actor, self.critic) if weights is not None]
-        copies = [buffer.clone() for buffer in self._statistics]
+    def snapshot(self) -> Undo:
+        optimizers = [optimizer for optimizer in (self.actor_weights.optimizer, self._critic_optimizer) if optimizer]
+        return snapshot([*{*self._parameters, *self._optimized()}, *self._buffers], optimizers)
 
-        def restore() -> None:
-            for restorer in restorers:
-                restorer()
-            for buffer, copy in zip(self._statistics, copies, strict=True):
-                buffer.copy_(copy)
+    def _optimized(self) -> list[nn.Parameter]:
+        return [parameter for group in self.actor_weights.optimizer.param_groups for parameter in group["params"]]
 
-        return restore
+    def samples(self, steps: Steps, advantages: np.ndarray, returns: np.ndarray) -> Samples:
+        data = self.methods.to_torch(steps)
+        numbers = (th.as_tensor(part, dtype=th.float32, device=self.methods.device) for part in (advantages, returns))
+        return Samples(data.observations, data.actions, data.action_masks, data.episode_starts, *numbers)
 
-    def update_input_statistics(self, chunks: Iterable[Steps], ranks: Ranks) -> None:
-        """Show observation normalisers and batch-norm layers the steps that were just learned from."""
-        if not self.has_input_statistics:
-            return
-        moments = {normalizer: np.zeros((3, normalizer.features_dim)) for normalizer in self._normalizers}
-        for steps in chunks:
-            for normalizer in self._normalizers:
-                moments[normalizer] += normalizer.moments(self._inputs_of(normalizer, steps))
-            if self._batch_norms and len(steps.actions) > 1:
-                self._update_batch_norms(steps)
-        for normalizer, total in moments.items():
-            normalizer.update(ranks.sum(total))
-        if ranks.count > 1:
-            for buffer in (buffer for layer in self._batch_norms for buffer in layer.buffers()):
-                buffer.copy_(th.as_tensor(ranks.mean(buffer.cpu().numpy())))
+    def backpropagate(self, loss_of: Callable[[Samples], th.Tensor], chunks: Iterable[Samples]) -> float:
+        """Leave the gradient of the chunks' summed loss in each weight's ``grad``, and return that loss."""
+        for parameter in (*self._parameters, *self._optimized()):
+            parameter.grad = None
+        total = 0.0
+        with self.methods.differentiating():
+            for data in chunks:
+                loss = loss_of(data)
+                if not isinstance(loss, th.Tensor) or loss.numel() != 1:
+                    raise ValueError("policy_loss must return a tensor with one number: the sum over the rows. Add .sum().")
+                if self.actor.parameters:
+                    loss.backward()
+                total += loss.item()
+        return total
 
-    def _inputs_of(self, normalizer: ObservationNormalizer, steps: Steps) -> np.ndarray:
-        policy = self.view.policy
-        if normalizer in (policy.pi_features_extractor, policy.vf_features_extractor):
-            return flattened(policy.observation_space, policy.normalize_images)(steps.observations)
-        # It is a layer of the user's own network, so watch what reaches it.
-        seen: list[th.Tensor] = []
-        with normalizer.register_forward_pre_hook(lambda _, inputs: seen.append(normalizer.flatten(inputs[0]))):
-            for network in (self.view.actor, self.view.critic):
-                network.output(steps)
-        return seen[0].cpu().numpy()
+    def weights_with_gradient(self, ranks: Ranks) -> Weights:
+        """The actor's; and any others of its optimizer that the loss reached, such as those of an auxiliary head."""
+        own = set(self.actor.parameters)
+        others = [parameter for parameter in self._optimized() if parameter not in own]
+        reached = ranks.sum(np.array([parameter.grad is not None for parameter in others], dtype=np.float32))
+        if not reached.any():
+            return self.actor_weights
+        extra = [parameter for parameter, count in zip(others, reached, strict=True) if count]
+        return Weights([*self.actor.parameters, *extra], self.actor_weights.optimizer, "policy")
 
-    def _update_batch_norms(self, steps: Steps) -> None:
-        actor, critic = self.view.actor, self.view.critic
-        try:
-            for layer in self._batch_norms:
-                layer.train()
-            actor.output(steps)
-            critic.output(steps)
-        finally:
-            for layer in self._batch_norms:
-                layer.eval()
+    def divergence(self, sample: list[Steps], ranks: Ranks) -> MeanDivergence:
+        actor = self.actor
+        chunks: list[Any] = [
+            actor.forward_pass(steps)
+            if isinstance(actor, NumpyActor)
+            else AutogradDivergence(self.methods, actor.parameters, steps)
+            for steps in sample
+        ]
+        return MeanDivergence(chunks, sum(len(steps.actions) for steps in sample), ranks)
+
+
+def _bind(network: Network, optimizer: th.optim.Optimizer, whose: str) -> Weights:
+    if isinstance(network, NumpyNetwork) and FlatWeights.suits(network, optimizer):
+        return FlatWeights(network, optimizer, whose)
+    return Weights(network.parameters, optimizer, whose)
+
+
+def stored_gradient(parameters: list[nn.Parameter]) -> np.ndarray:
+    return flat([th.zeros_like(parameter) if parameter.grad is None else parameter.grad for parameter in parameters])

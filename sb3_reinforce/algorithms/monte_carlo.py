@@ -1,32 +1,25 @@
-"""Learning from whole episodes: the one ``collect_rollouts`` and the one ``train``."""
+"""Learning from whole episodes: how a batch is collected, and what surrounds its update. ``reinforce`` has the update."""
 
 from collections import deque
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
-import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_reinforce.algorithms import arguments as check
 from sb3_reinforce.algorithms.base import PolicyGradientAlgorithm
-from sb3_reinforce.estimators.baselines import Baseline
+from sb3_reinforce.estimators.baselines import Baseline, ConstantBaseline
 from sb3_reinforce.estimators.batch import Batch
-from sb3_reinforce.estimators.critic import ValueBaseline, fit_report
+from sb3_reinforce.estimators.critic import Critic, ValueBaseline
 from sb3_reinforce.estimators.normalization import BatchNormalizer, GroupNormalizer, Normalizer, RunningNormalizer
 from sb3_reinforce.estimators.returns import discounted_returns
-from sb3_reinforce.estimators.scores import policy_gradient
-from sb3_reinforce.estimators.step_rules import GradientStep
-from sb3_reinforce.policies.network import all_finite
-from sb3_reinforce.policies.numpy_network import views_of
 from sb3_reinforce.rollouts.acting import refuse_non_finite
 from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer, RewardHook
-from sb3_reinforce.rollouts.episodes import Round, play_round
+from sb3_reinforce.rollouts.episodes import play_rounds
+from sb3_reinforce.rollouts.plan import Plan
 
-#: The default ``n_steps`` is this total, shared among the envs of all ranks.
-DEFAULT_BATCH_STEPS = 512
 LEARNING_RATE = 4e-3
 CRITIC_LEARNING_RATE = 3e-3
 MAX_RATE_GROWTH = 2
@@ -36,113 +29,42 @@ FINISHED, STOPPED, FAILED = range(3)
 Self = TypeVar("Self", bound="MonteCarloAlgorithm")
 
 
+def foreign_buffer(kind: Any) -> list[str]:
+    """The argument's name if ``kind`` is a buffer of another algorithm's; otherwise nothing."""
+    fits = kind is None or (isinstance(kind, type) and issubclass(kind, MonteCarloRolloutBuffer))
+    return [] if fits else ["rollout_buffer_class"]
+
+
 class MonteCarloAlgorithm(PolicyGradientAlgorithm):
-    """The arguments of every class that learns from whole episodes. The rest are ``PolicyGradientAlgorithm``'s.
-
-    :param n_steps: Each env starts episodes until it has made this many steps, then finishes the one it is in.
-        By default 512 steps are shared among the envs.
-    :param n_episodes: In place of ``n_steps``: exactly this many episodes for each env and update.
-    :param normalize_advantage: True standardises against earlier batches, which adds no bias. ``"batch"`` uses the
-        batch itself, as tutorials do; ``"group"`` divides by each group's spread, as GRPO does. Both are biased.
-    :param discount_gradient: Weight step t by gamma^t, as Sutton and Barto do.
-    :param reward_hook: Given each finished ``Episode``, returns the rewards to learn from.
-    :param episode_step_limit: An episode that has not ended after this many steps is an error.
-    :param buffer_memory_limit: A batch that needs more bytes than this is an error.
-    """
-
     rollout_buffer: MonteCarloRolloutBuffer  # type: ignore[assignment]
-    reward_to_go = True
+    group_size: int | None = None
+    n_critic_epochs: int | None = None
 
     def __init__(
         self,
-        policy: str | type[BasePolicy],
-        env: Any,
-        learning_rate: float | Schedule | None = None,
         *,
-        n_steps: int | None = None,
-        n_episodes: int | None = None,
-        gamma: float = 0.99,
-        normalize_advantage: bool | str = True,
-        discount_gradient: bool = False,
-        max_grad_norm: float | None = 0.15,
-        reward_hook: RewardHook | None = None,
-        episode_step_limit: int = 100_000,
-        buffer_memory_limit: int = 2**32,
-        rollout_buffer_class: type[MonteCarloRolloutBuffer] | None = None,
-        rollout_buffer_kwargs: dict[str, Any] | None = None,
-        **kwargs: Any,
+        n_episodes: int | None,
+        normalize_advantage: bool | str,
+        reward_hook: RewardHook | None,
+        episode_step_limit: int,
+        buffer_memory_limit: int,
+        **shared: Any,
     ) -> None:
-        self.n_steps = n_steps
-        self.n_episodes = n_episodes
-        self.gamma = gamma
-        self.normalize_advantage = normalize_advantage
-        self.discount_gradient = discount_gradient
-        self.reward_hook = reward_hook
-        self.episode_step_limit = episode_step_limit
-        self.buffer_memory_limit = buffer_memory_limit
-        self.rollout_buffer_class = rollout_buffer_class  # type: ignore[assignment]
-        self.rollout_buffer_kwargs = rollout_buffer_kwargs or {}
-        super().__init__(policy, env, learning_rate, max_grad_norm=max_grad_norm, **kwargs)
+        self.n_episodes, self.normalize_advantage, self.reward_hook = n_episodes, normalize_advantage, reward_hook
+        self.episode_step_limit, self.buffer_memory_limit = episode_step_limit, buffer_memory_limit
+        super().__init__(**shared)
 
     @property  # type: ignore[override]
     def n_steps(self) -> int | None:
         """None with a fixed episode count. The default is derived afresh, as a model may be loaded into more envs."""
-        if self._given_n_steps is not None or self._counts_episodes():
-            return self._given_n_steps
-        return -(-DEFAULT_BATCH_STEPS // (self.n_envs * self._ranks.count))
+        return self._plan().steps_per_env
 
     @n_steps.setter
     def n_steps(self, value: int | None) -> None:
-        vars(self)["n_steps"] = value
+        self._n_steps = value
 
-    @property
-    def _given_n_steps(self) -> int | None:
-        return vars(self)["n_steps"]
-
-    def _counts_episodes(self) -> bool:
-        return self.n_episodes is not None
-
-    def train(self) -> None:
-        """theta += alpha sum_t gamma^t (G_t - b_t) grad ln pi(A_t | S_t), over a constant divisor."""
-        batch, baseline, step_rule = self.rollout_buffer.get(), self._baseline(), self._step_rule()
-        self._set_learning_rates()
-        with self._all_or_nothing():
-            returns = self._compute_returns(batch, baseline)
-            advantages, fit = self._advantages(batch, baseline)
-            report = step_rule.apply(batch, *self._score_weights(advantages, batch))
-            # Only now may the baseline and the statistics see the actions that they judged.
-            baseline.fit(batch, returns)
-            self._learner.update_input_statistics(batch.in_chunks(step_rule.view.recurrent), self._ranks)
-        self._n_updates += 1
-        self._log_batch(batch, baseline, report | fit)
-
-    def _compute_returns(self, batch: Batch, baseline: Baseline) -> np.ndarray:
-        batch.returns = self._returns(batch, self._tails(batch, baseline))
-        if batch.greedy is not None:
-            batch.greedy.returns = self._returns(batch.greedy, None)
-        return batch.returns
-
-    def _returns(self, batch: Batch, tails: np.ndarray | None) -> np.ndarray:
-        refuse_non_finite("reward", batch.rewards)  # a callback may have edited them
-        returns = discounted_returns(batch.rewards, batch.episode_lengths, self.gamma, tails)
-        return returns if self.reward_to_go else batch.per_step(returns[batch.first_steps])
-
-    def _advantages(self, batch: Batch, baseline: Baseline) -> tuple[np.ndarray, dict[str, float]]:
-        """G_t - b_t, and how well the baseline fits."""
-        values = np.asarray(baseline.predict(batch), dtype=np.float64)
-        if values.shape != batch.returns.shape or not all_finite(values):
-            flaw = f"shape {values.shape}" if all_finite(values) else "a NaN or infinity, which would make the gradient NaN"
-            raise ValueError(f"The baseline must give {len(batch)} finite values, one per step. It gave {flaw}.")
-        return batch.returns - values, fit_report(values, batch.returns) if self._has_critic else {}
-
-    def _score_weights(self, advantages: np.ndarray, batch: Batch) -> tuple[np.ndarray, np.ndarray | None]:
-        """Each step's weight on its score, and on its entropy."""
-        advantages = self._normalizer()(advantages, batch)
-        # G_0 already discounts every reward from the start, so it never takes gamma^t as well.
-        discounts = self.gamma**batch.timesteps if self.discount_gradient and self.reward_to_go else np.ones(len(batch))
-        # A mean over the steps or episodes actually collected would be biased: the policy decides how many there are.
-        shares = discounts / batch.nominal_size
-        return (advantages.T * shares).T, self.ent_coef * shares if self.ent_coef else None
+    def _plan(self) -> Plan:
+        return Plan(self._n_steps, self.n_episodes, self.group_size, self._baseline, self.n_envs, self._ranks.count)
 
     def collect_rollouts(  # type: ignore[override]
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: MonteCarloRolloutBuffer, n_rollout_steps: int | None
@@ -165,29 +87,17 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         callback.on_rollout_start()
         buffer.reset()
         before = self.num_timesteps
-        interaction = self._interaction(env, callback, self.sde_sample_freq)
-        rounds = self._rounds(n_steps)
-        for quota in rounds:
-            if self._needs_reset or quota.seed is not None:
-                interaction.reset(quota.seed)
-            self._needs_reset = True
-            between_episodes = play_round(interaction, buffer, quota, self.episode_step_limit, self.reward_hook)
-            if between_episodes is None:
-                return False
-            self._needs_reset = not between_episodes
-        per_env = sum(min(quota.n_steps, quota.n_episodes) for quota in rounds if not quota.greedy)
-        buffer.finish(env.num_envs * int(per_env), rounds[0].seed is not None, self.reward_hook)
+        interaction, plan = self._interaction(env, callback, self.sde_sample_freq), replace(self._plan(), n_steps=n_steps)
+        needed_reset, self._needs_reset = self._needs_reset, True
+        between_episodes = play_rounds(interaction, buffer, plan, needed_reset, self.episode_step_limit, self.reward_hook)
+        if between_episodes is None:
+            return False
+        self._needs_reset = not between_episodes
         self._dropped_fraction = 1 - buffer.size() / (self.num_timesteps - before)
         callback.on_rollout_end()
         return True
 
-    def estimate_gradient(self, fit_baseline: bool = False) -> dict[str, np.ndarray]:
-        """Play one batch and return the gradient that ``train`` would be given, by the name of each policy weight.
-
-        The policy does not move. The steps are played in the model's env, and are not counted in ``num_timesteps``.
-
-        :param fit_baseline: Afterwards let the baseline and the advantage statistics learn from the batch.
-        """
+    def _uncounted_batch(self) -> Batch:
         env = self._required_env()
         callback, kept = self._init_callback(None), (self.num_timesteps, self.ep_info_buffer, self.ep_success_buffer)
         self.ep_info_buffer, self.ep_success_buffer = deque(maxlen=0), deque(maxlen=0)
@@ -196,43 +106,49 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
             self.collect_rollouts(env, callback, self.rollout_buffer, self.n_steps)
         finally:
             self.num_timesteps, self.ep_info_buffer, self.ep_success_buffer = kept
-        batch, baseline, view = self.rollout_buffer.get(), self._baseline(), self._learner.view
-        with self._all_or_nothing(keep=fit_baseline):
-            returns = self._compute_returns(batch, baseline)
-            advantages, _ = self._advantages(batch, baseline)
-            gradient = self._ranks.mean(policy_gradient(view, batch, *self._score_weights(advantages, batch)).gradient)
-            if fit_baseline:
-                baseline.fit(batch, returns)
-        pieces = dict(zip(view.actor.parameters, views_of(th.from_numpy(gradient), view.actor.parameters), strict=True))
-        return {name: pieces[parameter].numpy() for name, parameter in self.policy.named_parameters() if parameter in pieces}
+        return self.rollout_buffer.get()
 
-    # The parts that the loop and train() are given. They keep no state, so a callback may change an argument at any time.
+    # Around the update
 
-    def _rounds(self, n_steps: int | None) -> list[Round]:
-        if self.n_episodes is not None:
-            return [Round(n_episodes=self.n_episodes)]
-        assert n_steps is not None
-        return [Round(n_steps=n_steps)]
+    def _before_update(self) -> None:
+        super()._before_update()
+        self._prepare_baseline(self.rollout_buffer.get())
 
-    def _baseline(self) -> Baseline:
+    def _prepare_baseline(self, batch: Batch) -> None:
+        refuse_non_finite("reward", batch.rewards)  # a callback may have edited them
+        if isinstance(self._baseline, ValueBaseline) and not self.running_statistics:
+            self._critic().calibrate(batch, discounted_returns(batch.rewards, batch.episode_lengths, self.gamma))
+
+    def _after_update(self) -> None:
+        batch, learner = self.rollout_buffer.get(), self._learner
+        if hasattr(batch, "advantages"):
+            self._normalizer().update(np.asarray(batch.advantages), batch)
+        learner.input_statistics.update(batch.in_chunks(learner.methods.recurrent), self._ranks)
+        self._report |= {"episodes_per_update": len(batch.episode_lengths), "dropped_fraction": self._dropped_fraction}
+        self._n_updates += 1
+
+    # The parts of the update. They keep no state, so a callback may change an argument at any time.
+
+    def _resolve_baseline(self) -> Baseline:
+        return ConstantBaseline(0.0)
+
+    def _default_critic_epochs(self) -> int:
         raise NotImplementedError
 
-    def _critic(self, kind: type[ValueBaseline], n_epochs: int) -> ValueBaseline:
+    def _critic(self) -> Critic:
         learner = self._learner
-        assert learner.critic is not None
-        return kind(
-            learner.view,
+        return Critic(
+            learner.methods,
             learner.critic,
-            n_epochs,
+            learner.critic_weights,
+            self.n_critic_epochs or self._default_critic_epochs(),
             self.max_grad_norm,
             standardise=bool(self.normalize_advantage),
             auto_rate=self.critic_learning_rate == "auto",
             statistics=self.running_statistics,
             ranks=self._ranks,
+            report=self._report,
         )
-
-    def _tails(self, batch: Batch, baseline: Baseline) -> np.ndarray | None:
-        return None
 
     def _normalizer(self) -> Normalizer:
         if self.normalize_advantage == "batch":
@@ -243,48 +159,21 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
             return RunningNormalizer(self.running_statistics, self._ranks, centre=not self._has_critic)
         return Normalizer()
 
-    def _step_rule(self) -> GradientStep:
-        learner = self._learner
-        return GradientStep(learner.view, learner.actor, self.max_grad_norm, self._ranks)
-
-    def _log_batch(self, batch: Batch, baseline: Baseline, report: dict[str, float]) -> None:
-        report["episodes_per_update"] = len(batch.episode_lengths)
-        report["dropped_fraction"] = self._dropped_fraction
-        if isinstance(baseline, ValueBaseline):
-            report["critic_grad_norm"] = baseline.grad_norm
-        self._log_update(report)
-
     # Setting up
-
-    def _has_foreign_buffer(self) -> bool:
-        kind: Any = self.rollout_buffer_class
-        return kind is not None and not (isinstance(kind, type) and issubclass(kind, MonteCarloRolloutBuffer))
-
-    def _arguments_to_delete(self, unknown: list[str]) -> list[str]:
-        return unknown + ["rollout_buffer_class"] * self._has_foreign_buffer()
-
-    def _has_groups(self) -> bool:
-        return False
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
-        check.require_count(self, "n_steps", "n_episodes", optional=True)
+        self._baseline.check(self)
+        check.require_count(self, "_n_steps", "n_episodes", optional=True)
         check.require_positive(self, "episode_step_limit", "buffer_memory_limit")
         check.require_fraction(self, "gamma")
-        check.require_flag(self, "discount_gradient")
         check.require(
             self, "normalize_advantage", self.normalize_advantage in NORMALIZATIONS, "True, False, 'batch' or 'group'"
         )
         check.require(self, "reward_hook", self.reward_hook is None or callable(self.reward_hook), "a function of an Episode")
-        check.require(self, "rollout_buffer_class", not self._has_foreign_buffer(), "a subclass of MonteCarloRolloutBuffer")
-        check.refuse_if(
-            self._given_n_steps and self.n_episodes, "n_episodes replaces n_steps, and both were given. Delete one."
-        )
-        check.refuse_if(
-            self.normalize_advantage == "group" and not self._has_groups(),
-            "normalize_advantage='group' needs groups of two or more episodes. "
-            "Use BaselineREINFORCE with baseline='leave_one_out', or with group_size.",
-        )
+        fits = not foreign_buffer(self.rollout_buffer_class)
+        check.require(self, "rollout_buffer_class", fits, "a subclass of MonteCarloRolloutBuffer")
+        self._plan().check(self.env, self.normalize_advantage == "group")
 
     def _default_learning_rates(self) -> tuple[float | None, float]:
         # Each env plays at least one episode, so more envs mean larger batches, which bear longer steps.
@@ -292,6 +181,9 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         return LEARNING_RATE * growth, CRITIC_LEARNING_RATE * growth
 
     def _setup_model(self) -> None:
+        if "n_steps" in vars(self):  # load() writes straight into this dict, past the property
+            self.n_steps = vars(self).pop("n_steps")
+        self._baseline = self._resolve_baseline()
         super()._setup_model()
         kind: Any = self.rollout_buffer_class or MonteCarloRolloutBuffer
         self.rollout_buffer = kind(
@@ -305,6 +197,7 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         result = super()._setup_learn(*args, **kwargs)
+        self._baseline = self._resolve_baseline()
         self._check_arguments()
         self.rollout_buffer.max_bytes = self.buffer_memory_limit
         if self._ranks.count > 1:

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -16,7 +15,7 @@ from sb3_reinforce.estimators.critic import fit_report, set_auto_rate
 from sb3_reinforce.estimators.temporal_difference import Directions, TemporalDifference
 from sb3_reinforce.estimators.weights import checked_norm
 from sb3_reinforce.policies.catalogue import is_recurrent
-from sb3_reinforce.policies.network import Observations, Steps, map_observations
+from sb3_reinforce.policies.steps import Observations, Steps, map_observations
 from sb3_reinforce.ranks import Ranks
 from sb3_reinforce.rollouts.acting import refuse_non_finite
 from sb3_reinforce.rollouts.interaction import Transition
@@ -32,15 +31,8 @@ MAX_RATE_GROWTH = 4
 
 
 class OnlineAlgorithm(PolicyGradientAlgorithm):
-    """The arguments of both actor-critics. The rest are ``PolicyGradientAlgorithm``'s.
-
-    :param actor_lambda: The decay of the policy's eligibility trace; 0 for none.
-    :param critic_lambda: The decay of the critic's.
-    :param critic_learning_rate: A number, a schedule, or ``"auto"`` for 0.1 / E[|grad v|^2].
-    :param max_grad_norm: Off by default. Clipping single steps shrinks the rare large errors that carry the signal.
-    """
-
     _endless: ClassVar[bool] = True
+    _has_critic: ClassVar[bool] = True
     discount_gradient = False
     _memory: TemporalDifference
     #: This rollout's values, targets and figures for the log, and its steps for the input statistics.
@@ -48,20 +40,10 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
     _seen: list[Steps]
 
     def __init__(
-        self,
-        policy: str | type[BasePolicy],
-        env: Any,
-        learning_rate: float | Schedule | None = None,
-        *,
-        actor_lambda: float = 0.0,
-        critic_lambda: float = 0.0,
-        critic_learning_rate: float | Schedule | str | None = None,
-        **kwargs: Any,
+        self, *, actor_lambda: float, critic_lambda: float, critic_learning_rate: float | Schedule | str | None, **shared: Any
     ) -> None:
-        self.actor_lambda = actor_lambda
-        self.critic_lambda = critic_lambda
-        self.critic_learning_rate = critic_learning_rate
-        super().__init__(policy, env, learning_rate, **kwargs)
+        self.actor_lambda, self.critic_lambda, self.critic_learning_rate = actor_lambda, critic_lambda, critic_learning_rate
+        super().__init__(**shared)
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, *unused: Any, **also_unused: Any) -> bool:
         """Act and update for one rollout. Returns False if a callback stopped it."""
@@ -75,13 +57,18 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
         learner, stop = self._learner, self.num_timesteps + ROLLOUT_STEPS
         if self.num_timesteps < self._total_timesteps:
             stop = min(stop, self._total_timesteps)
+        self._memory.follow(learner.actor, learner.critic)
         scheduled = self._is_scheduled()
         self._samples, self._seen = [], []
         self._needs_reset = True  # unless the rollout ends in good order
         self._set_learning_rates()
-        for transition in interaction.transitions():
-            if interaction.listening and self._learner is not learner:  # a callback replaced weights: act on the new ones
-                learner, stop = self._learner, self.num_timesteps
+        transitions = interaction.transitions()
+        while transition := next(transitions, None):
+            if interaction.listening and self._learner is not learner:  # a callback changed the policy or an optimizer
+                learner = self._learner
+                self._memory.follow(learner.actor, learner.critic)
+                interaction.methods, interaction.quick_actor = learner.methods, learner.quick_actor
+                transitions = interaction.transitions()
             if scheduled:
                 self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
                 self._set_learning_rates()
@@ -106,20 +93,20 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
         refuse_non_finite("reward", rewards)
 
         def next_values() -> np.ndarray:
-            values = learner.view.critic.output(Steps(successors))[:, 0]
+            values = learner.critic.output(Steps(successors))[:, 0]
             return np.where(terminal, np.float32(0), values) if ended else values
 
         if memory.window is not None:
-            for due in memory.window.push(steps, memory.importance, rewards, dones, live, self.gamma):
-                targets = due.rewards + due.discount * next_values()[due.envs]
-                self._update(learner, due.steps, targets, due.importance, None)
+            for due in memory.window.push(steps, memory.discounts, rewards, dones, live, self.gamma):
+                targets = due.rewards + due.bootstrap_factor * next_values()[due.envs]
+                self._update(learner, due.steps, targets, due.discounts, None)
         elif live is None or live.any():
-            self._update(learner, steps, self._targets(rewards, next_values()), memory.importance, live)
+            self._update(learner, steps, self._targets(rewards, next_values()), memory.discounts, live)
         if self.discount_gradient:
-            memory.importance = memory.importance * self.gamma
+            memory.discounts = memory.discounts * self.gamma
         if ended or idle is not None:
             memory.end_episodes(dones if idle is None else dones | idle)
-        if learner.has_input_statistics and (live is None or live.any()):
+        if learner.input_statistics and (live is None or live.any()):
             self._seen.append(steps if live is None else steps.take(live.nonzero()[0]))
         return list(ended.values())
 
@@ -144,40 +131,43 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
         return rewards + float(self.gamma) * next_values
 
     def _update(
-        self, learner: Learner, steps: Steps, targets: np.ndarray, importance: np.ndarray, live: np.ndarray | None
+        self, learner: Learner, steps: Steps, targets: np.ndarray, discounts: np.ndarray, live: np.ndarray | None
     ) -> Directions:
         """w += alpha_w delta z_w, and theta += alpha delta z_theta."""
-        assert learner.critic is not None
         decays = (self.gamma * self.actor_lambda, self.gamma * self.critic_lambda)
-        found = self._memory.directions(learner.view, steps, targets, importance, live, decays, self.ent_coef)
+        found = self._memory.directions(learner.actor, learner.critic, steps, targets, discounts, live, decays, self.ent_coef)
         norm = checked_norm(found.actor, "policy")  # before the critic moves, so that a refusal changes nothing
         if self.critic_learning_rate == "auto":
             checked_norm(found.critic, "critic")
-            set_auto_rate(learner.critic, steps, 1.0, self.running_statistics, self._ranks)
-        critic_norm = learner.critic.ascend(found.critic, self.max_grad_norm)
-        learner.actor.ascend(found.actor, self.max_grad_norm)
+            set_auto_rate(learner.critic, learner.critic_weights, steps, 1.0, self.running_statistics, self._ranks)
+        critic_norm = learner.critic_weights.ascend(found.critic, self.max_grad_norm)
+        learner.actor_weights.ascend(found.actor, self.max_grad_norm)
         if self._n_updates % LOG_EVERY == 0 or not self._samples:
-            n_rows = len(targets)
-            objective, entropy = found.scores.objective(found.deltas * importance), found.scores.total_entropy()
-            figures = (-objective / n_rows, -entropy / n_rows, norm, critic_norm)
+            log_probs, entropies = found.actor_pass.output.T
+            figures = (-(found.deltas * discounts * log_probs).mean(), -entropies.mean(), norm, critic_norm)
             self._samples.append((found.values, found.values + found.deltas, figures))
         self._n_updates += 1
         return found
 
     def train(self) -> None:
         """The weights have already moved. This ends a rollout: it updates the input statistics, and logs."""
+        with self._one_update():
+            if self._samples:
+                values, targets, figures = zip(*self._samples, strict=True)
+                names = ("policy_loss", "entropy_loss", "grad_norm", "critic_grad_norm")
+                self._report |= zip(names, np.mean(figures, axis=0).tolist(), strict=True)
+                self._report |= fit_report(np.concatenate(values), np.concatenate(targets))
+            for name, optimizer in (("learning_rate", self.policy.optimizer), ("critic_learning_rate", self.critic_optimizer)):
+                self._report[name] = optimizer.param_groups[0]["lr"]  # type: ignore[union-attr]
+
+    def _before_update(self) -> None:
+        """The rates were set at each step."""
+
+    def _after_update(self) -> None:
+        groups = (self._seen[start : start + STATISTICS_CHUNK] for start in range(0, len(self._seen), STATISTICS_CHUNK))
         if self._seen:
-            groups = (self._seen[start : start + STATISTICS_CHUNK] for start in range(0, len(self._seen), STATISTICS_CHUNK))
-            with self._all_or_nothing():
-                self._learner.update_input_statistics(map(Steps.joined, groups), self._ranks)
-        report: dict[str, float] = {}
-        if self._samples:
-            values, targets, figures = zip(*self._samples, strict=True)
-            names = ("policy_loss", "entropy_loss", "grad_norm", "critic_grad_norm")
-            report = dict(zip(names, np.mean(figures, axis=0).tolist(), strict=True))
-            report |= fit_report(np.concatenate(values), np.concatenate(targets))
+            self._learner.input_statistics.update(map(Steps.joined, groups), self._ranks)
         self._samples, self._seen = [], []
-        self._log_update(report)
 
     def _on_env_reset(self) -> None:
         super()._on_env_reset()

@@ -1,51 +1,68 @@
-"""REINFORCE (Sutton and Barto, section 13.3) and REINFORCE with a baseline (13.4)."""
+"""REINFORCE (Sutton and Barto, section 13.3): the update that every Monte-Carlo class makes."""
 
-import warnings
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
+import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_reinforce.algorithms import arguments as check
-from sb3_reinforce.algorithms.monte_carlo import MonteCarloAlgorithm
-from sb3_reinforce.estimators.baselines import Baseline, ConstantBaseline, GreedyBaseline, LeaveOneOutBaseline, starts_agree
-from sb3_reinforce.estimators.batch import Batch
-from sb3_reinforce.estimators.critic import StepwiseValueBaseline, ValueBaseline
-from sb3_reinforce.estimators.step_rules import GradientStep, NaturalStep, StepwiseStep
+from sb3_reinforce.algorithms.learner import Learner, stored_gradient
+from sb3_reinforce.algorithms.monte_carlo import MonteCarloAlgorithm, foreign_buffer
+from sb3_reinforce.estimators.batch import Batch, Samples
+from sb3_reinforce.estimators.networks import pieces_of
+from sb3_reinforce.estimators.returns import discounted_returns
+from sb3_reinforce.estimators.step_rules import natural_step, optimizer_steps
 from sb3_reinforce.policies.catalogue import is_recurrent
-from sb3_reinforce.ranks import Ranks
-from sb3_reinforce.rollouts.episodes import Round, group_rounds
+from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer, RewardHook
 
 NATURAL_DEFAULTS = {"target_kl": 0.01, "cg_max_steps": 10, "cg_damping": 0.1}
-N_CRITIC_EPOCHS = 3
-# Natural steps are few and long, so the critic must do more to keep up.
-NATURAL_N_CRITIC_EPOCHS = 8
 NATURAL_CRITIC_LEARNING_RATE = 8e-3
+# The Fisher matrix is estimated on at most this many chunks, as their activations are all kept.
+FISHER_CHUNKS = 4
 # A stepwise update takes hundreds of optimizer steps on each batch.
 STEPWISE_LEARNING_RATES = (1e-4, 1e-3)
-#: With a group baseline, the default ``n_episodes`` gives at least this many episodes over all envs.
-DEFAULT_BATCH_EPISODES = 8
-GROUP_BASELINES = ("leave_one_out", "greedy")
 
 
 class REINFORCE(MonteCarloAlgorithm):
     """The Monte-Carlo policy gradient, with no critic: theta += alpha sum_t gamma^t G_t grad ln pi(A_t | S_t).
 
-    It also takes ``n_steps``, ``n_episodes``, ``gamma``, ``normalize_advantage``, ``discount_gradient`` and
-    ``reward_hook`` (see ``MonteCarloAlgorithm``), and SB3's ``ent_coef``, ``max_grad_norm``, ``use_sde``,
-    ``policy_kwargs``, ``tensorboard_log``, ``verbose``, ``seed`` and ``device``.
+    To change the update, override ``policy_loss`` or one of the steps of ``train``.
 
+    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, ``"LinearPolicy"``, another name, or a class.
+    :param env: A Gymnasium env or its id, an SB3 ``VecEnv``, a ``gymnasium.vector.VectorEnv`` or an EnvPool.
+    :param learning_rate: The policy's, as a number or a schedule. By default it follows the network's width.
+    :param n_steps: Each env starts episodes until it has made this many steps. By default 512 are shared among the envs.
+    :param n_episodes: In place of ``n_steps``: exactly this many episodes for each env and update.
+    :param gamma: The discount factor.
+    :param normalize_advantage: True standardises against earlier batches. ``"batch"`` and ``"group"`` add bias.
+    :param discount_gradient: Multiply step t's gradient by gamma^t, as Sutton and Barto do.
+    :param reward_to_go: False judges every step by the whole episode's return, G_0.
     :param stepwise: After a batch, update once for each step, in order, as the book's pseudocode does.
-    :param reward_to_go: False weights every step by the whole episode's return, G_0.
-    :param natural_gradient: Precondition by the Fisher matrix and step to a fixed KL. There is then no learning rate.
-    :param target_kl: The mean KL divergence of a natural step, as a number or a schedule; 0.01 by default.
-    :param cg_max_steps: The conjugate-gradient iterations of a natural step; 10 by default.
-    :param cg_damping: Added to the Fisher matrix's diagonal; 0.1 by default.
+    :param natural_gradient: Precondition by the Fisher matrix and step to a fixed KL, in place of a learning rate.
+    :param target_kl: The mean KL divergence of a natural step, as a number or a schedule.
+    :param cg_max_steps: The conjugate-gradient iterations of a natural step.
+    :param cg_damping: What a natural step adds to the Fisher matrix's diagonal.
+    :param ent_coef: The coefficient of the entropy bonus.
+    :param max_grad_norm: Actor and critic are clipped to this separately. None turns clipping off.
+    :param reward_hook: Given each finished ``Episode``, returns the rewards to learn from.
+    :param episode_step_limit: An episode that has not ended after this many steps is an error.
+    :param buffer_memory_limit: A batch that needs more bytes than this is an error.
+    :param rollout_buffer_class: A subclass of ``MonteCarloRolloutBuffer``.
+    :param rollout_buffer_kwargs: That subclass's own arguments.
+    :param use_sde: Explore with SB3's state-dependent noise (gSDE).
+    :param sde_sample_freq: Draw that noise anew every so many steps; -1 for each episode.
+    :param stats_window_size: The number of episodes behind the logged means.
+    :param tensorboard_log: A folder for TensorBoard's logs.
+    :param policy_kwargs: The policy's own arguments, such as ``net_arch`` and ``optimizer_class``.
+    :param verbose: 1 prints the logs.
+    :param seed: Seeds the weights, the actions and the env.
+    :param device: ``"auto"`` takes a GPU if there is one, except for a small stock network.
     """
 
     algorithm: ClassVar[str] = "REINFORCE"
-    _has_critic: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -53,42 +70,153 @@ class REINFORCE(MonteCarloAlgorithm):
         env: Any,
         learning_rate: float | Schedule | None = None,
         *,
-        stepwise: bool = False,
+        n_steps: int | None = None,
+        n_episodes: int | None = None,
+        gamma: float = 0.99,
+        normalize_advantage: bool | str = True,
+        discount_gradient: bool = False,
         reward_to_go: bool = True,
+        stepwise: bool = False,
         natural_gradient: bool = False,
         target_kl: float | Schedule | None = None,
         cg_max_steps: int | None = None,
         cg_damping: float | None = None,
-        **kwargs: Any,
+        ent_coef: float = 0.0,
+        max_grad_norm: float | None = 0.15,
+        reward_hook: RewardHook | None = None,
+        episode_step_limit: int = 100_000,
+        buffer_memory_limit: int = 2**32,
+        rollout_buffer_class: type[MonteCarloRolloutBuffer] | None = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        **unknown: Any,
     ) -> None:
+        self.discount_gradient, self.reward_to_go, self.stepwise = discount_gradient, reward_to_go, stepwise
+        self.natural_gradient, self.target_kl = natural_gradient, target_kl
+        self.cg_max_steps, self.cg_damping = cg_max_steps, cg_damping
+        if to_delete := [*unknown, *foreign_buffer(rollout_buffer_class)]:
+            # PPO has a target_kl too, and one message must list all that its script has to lose.
+            check.refuse_arguments(type(self), to_delete + self._idle_natural_arguments())
         # Checked here and not on loading, where RL Zoo always passes a learning rate.
         check.refuse_if(
             natural_gradient and learning_rate is not None,
             "With natural_gradient=True, target_kl sizes the step. Delete learning_rate.",
         )
-        self.stepwise = stepwise
-        self.reward_to_go = reward_to_go
-        self.natural_gradient = natural_gradient
-        self.target_kl = target_kl
-        self.cg_max_steps = cg_max_steps
-        self.cg_damping = cg_damping
-        super().__init__(policy, env, learning_rate, **kwargs)
+        super().__init__(**check.taken_by(MonteCarloAlgorithm, locals()))
 
-    def _baseline(self) -> Baseline:
-        return ConstantBaseline(0.0)
+    def train(self) -> None:
+        """One update, from the batch of whole episodes in ``rollout_buffer``. An error inside it undoes all of it."""
+        with self._one_update():
+            batch = self.rollout_buffer.get()
+            batch.returns = self.compute_returns(batch)
+            batch.advantages = self.compute_advantages(batch)
+            self.update_policy(batch)
+            self.update_baseline(batch)  # only now may it see the actions that it judged
 
-    def _step_rule(self) -> GradientStep:
-        learner = self._learner
-        parts = (learner.view, learner.actor, self.max_grad_norm, self._ranks)
+    def compute_returns(self, batch: Batch) -> np.ndarray:
+        """G_t = R_{t+1} + gamma G_{t+1} for each step; G_0 for all of an episode's steps if ``reward_to_go`` is False."""
+        returns = discounted_returns(batch.rewards, batch.episode_lengths, self.gamma)
+        return returns if self.reward_to_go else batch.per_step(returns[batch.first_steps])
+
+    def compute_advantages(self, batch: Batch) -> np.ndarray:
+        """What each step's action is judged by, in the rewards' units. Without a baseline, that is its return."""
+        return batch.returns.copy()
+
+    def policy_loss(self, data: Samples) -> th.Tensor:
+        """The loss of one chunk of the batch: a **sum** over its rows, which ``update_policy`` divides by a constant."""
+        log_prob, entropy = self.log_prob_and_entropy(data)
+        return -(data.advantages * log_prob + self.ent_coef * entropy).sum()
+
+    def log_prob_and_entropy(self, data: Samples) -> tuple[th.Tensor, th.Tensor]:
+        """ln pi(A_t | S_t) and the entropy of pi(. | S_t) for each row, with any masks and memory."""
+        return self._learner.methods.log_prob_and_entropy(data)  # type: ignore[arg-type]
+
+    def update_policy(self, batch: Batch) -> None:
+        """Standardise ``batch.advantages``, differentiate ``policy_loss``, and take one step. It may be called repeatedly."""
+        learner, advantages = self._learner, self._standardised_advantages(batch)
+        sample = batch.sample(FISHER_CHUNKS if self.natural_gradient else 1, learner.methods.recurrent)
+        divergence = learner.divergence(sample, self._ranks)
+        self._report["entropy_loss"] = -divergence.entropy()
+        self._report["policy_loss"] = self._backpropagate(batch, advantages, batch.chunks(learner.methods.recurrent))
+        weights = learner.actor_weights if self.natural_gradient else learner.weights_with_gradient(self._ranks)
+        gradient = self._gradient(batch, weights.parameters)
         if self.natural_gradient:
-            target_kl, cg_max_steps, cg_damping = (
-                getattr(self, name) or default for name, default in NATURAL_DEFAULTS.items()
-            )
-            return NaturalStep(*parts, self._rate_now(target_kl), int(cg_max_steps), cg_damping)
-        return StepwiseStep(*parts) if self.stepwise else GradientStep(*parts)
+            target_kl, iterations, damping = (getattr(self, name) or value for name, value in NATURAL_DEFAULTS.items())
+            self._report |= natural_step(weights, gradient, divergence, self._rate_now(target_kl), int(iterations), damping)
+        else:
+            gradients = self._stepwise_gradients(batch, advantages, weights.parameters) if self.stepwise else [gradient]
+            self._report |= optimizer_steps(weights, gradients, divergence, self.max_grad_norm)
 
-    def _uses_rate(self, name: str) -> bool:
-        return not (self.natural_gradient and name == "learning_rate")
+    def update_baseline(self, batch: Batch) -> None:
+        """Let the baseline learn from ``batch.returns``. ``REINFORCE`` has none."""
+
+    def estimate_gradient(self, fit_baseline: bool = False) -> dict[str, np.ndarray]:
+        """Play one batch and return the uphill gradient that ``update_policy`` would follow, by the name of each weight.
+
+        The policy does not move. The steps are played in the model's env, and are not counted in ``num_timesteps``.
+
+        :param fit_baseline: Afterwards let the baseline and the advantage statistics learn from the batch.
+        """
+        batch, learner = self._uncounted_batch(), self._learner
+        with self._all_or_nothing(keep=fit_baseline):
+            self._prepare_baseline(batch)
+            batch.returns = self.compute_returns(batch)
+            batch.advantages = self.compute_advantages(batch)
+            self._backpropagate(batch, self._standardised_advantages(batch), batch.chunks(learner.methods.recurrent))
+            parameters = learner.actor.parameters
+            pieces = dict(zip(parameters, pieces_of(self._gradient(batch, parameters), parameters), strict=True))
+            if fit_baseline:
+                self.update_baseline(batch)
+                self._normalizer().update(batch.advantages, batch)
+        named = learner.methods.policy.named_parameters()
+        return {name: pieces[parameter].cpu().numpy() for name, parameter in named if parameter in pieces}
+
+    def _standardised_advantages(self, batch: Batch) -> np.ndarray:
+        shape = np.shape(batch.advantages)
+        check.refuse_if(
+            shape[:1] != (len(batch),), f"compute_advantages must give one value for each step, not shape {shape}."
+        )
+        advantages = self._normalizer()(np.asarray(batch.advantages, dtype=np.float64), batch)
+        # G_0 already discounts every reward from the start, so it never takes gamma^t as well.
+        if self.discount_gradient and self.reward_to_go:
+            return (advantages.T * self.gamma**batch.timesteps).T
+        return advantages
+
+    def _backpropagate(self, batch: Batch, advantages: np.ndarray, chunks: list[Any]) -> float:
+        learner = self._learner
+        samples = (learner.samples(batch.steps(rows), advantages[rows], batch.returns[rows]) for rows in chunks)
+        return learner.backpropagate(self.policy_loss, samples) / batch.nominal_size
+
+    def _gradient(self, batch: Batch, parameters: list[th.nn.Parameter]) -> np.ndarray:
+        # A mean over the steps or episodes actually collected would be biased: the policy decides how many there are.
+        return self._ranks.mean(stored_gradient(parameters) / -batch.nominal_size)
+
+    def _stepwise_gradients(self, batch: Batch, advantages: np.ndarray, parameters: list[Any]) -> Iterator[np.ndarray]:
+        """The gradient of each t in turn, at the theta of that moment."""
+        actor, stock = self._learner.actor, (REINFORCE.policy_loss, REINFORCE.log_prob_and_entropy)
+        if tuple(getattr(getattr(self, method.__name__), "__func__", None) for method in stock) == stock:
+            # The stock loss is linear in the actor's two outputs, so no graph need be built for each step.
+            columns = [advantages, np.full(len(batch), self.ent_coef)] if self.ent_coef else [advantages]
+            coefficients = (np.stack(columns, axis=1) / batch.nominal_size).astype(np.float32)
+            for rows in batch.in_time_order():
+                yield actor.forward_pass(batch.steps(rows)).gradient(coefficients[rows])
+        else:
+            for rows in batch.in_time_order():
+                self._backpropagate(batch, advantages, [rows])
+                yield self._gradient(batch, parameters)
+
+    # Setting up
+
+    def _make_learner(self) -> Learner:
+        return Learner(self.policy, self.critic_optimizer, self.q_net, per_step=self.stepwise)
 
     def _default_learning_rates(self) -> tuple[float | None, float]:
         if self.natural_gradient:
@@ -98,14 +226,9 @@ class REINFORCE(MonteCarloAlgorithm):
     def _idle_natural_arguments(self) -> list[str]:
         return [name for name in NATURAL_DEFAULTS if getattr(self, name) is not None and not self.natural_gradient]
 
-    def _arguments_to_delete(self, unknown: list[str]) -> list[str]:
-        # PPO has a target_kl too, and one message must list all that its script has to lose.
-        names = super()._arguments_to_delete(unknown)
-        return names and names + self._idle_natural_arguments()
-
     def _check_arguments(self) -> None:
         super()._check_arguments()
-        check.require_flag(self, "stepwise", "reward_to_go", "natural_gradient")
+        check.require_flag(self, "discount_gradient", "stepwise", "reward_to_go", "natural_gradient")
         check.require_positive(self, "cg_damping", optional=True)
         if not callable(self.target_kl):
             check.require_positive(self, "target_kl", optional=True)
@@ -118,154 +241,6 @@ class REINFORCE(MonteCarloAlgorithm):
                 is_recurrent(self.policy_class),
                 "An LSTM is trained through whole episodes, not single steps. Delete stepwise.",
             )
-            check.refuse_if(Ranks().count > 1, "stepwise updates cannot be shared among ranks. Delete it, or use one process.")
-
-
-class BaselineREINFORCE(REINFORCE):
-    """REINFORCE with a baseline: theta += alpha sum_t gamma^t (G_t - b_t) grad ln pi(A_t | S_t).
-
-    It also takes every argument of ``REINFORCE``.
-
-    :param baseline: ``"value"``, a learned critic; a number; ``"leave_one_out"``, the mean of the group's other
-        episodes; ``"greedy"``, the greedy policy's return from the same start; or your own ``Baseline``.
-    :param critic_learning_rate: A number, a schedule, or ``"auto"`` for 0.1 / E[|grad v|^2].
-    :param n_critic_epochs: The critic's optimizer steps on each batch. By default 3, and 8 with the natural gradient.
-    :param bootstrap_truncated: At a time limit, let the critic stand in for the missing tail. By default it does so if
-        gamma < 1 and it predicts the reward to go.
-    :param group_size: This many episodes of an env share a start state. Without it, a batch is one group.
-    """
-
-    algorithm: ClassVar[str] = "BaselineREINFORCE"
-    _has_critic: ClassVar[bool] = True
-
-    def __init__(
-        self,
-        policy: str | type[BasePolicy],
-        env: Any,
-        learning_rate: float | Schedule | None = None,
-        *,
-        baseline: str | float | Baseline = "value",
-        critic_learning_rate: float | Schedule | str | None = None,
-        n_critic_epochs: int | None = None,
-        bootstrap_truncated: bool | None = None,
-        group_size: int | None = None,
-        **kwargs: Any,
-    ) -> None:
-        self.baseline = baseline
-        self.critic_learning_rate = critic_learning_rate
-        self.n_critic_epochs = n_critic_epochs
-        self.bootstrap_truncated = bootstrap_truncated
-        self.group_size = group_size
-        # Checked here alone: a saved model has its default rate filled in, and may be loaded with another baseline.
-        check.refuse_if(
-            critic_learning_rate is not None and baseline != "value",
-            f"baseline={baseline!r} has no critic. Delete critic_learning_rate.",
-        )
-        super().__init__(policy, env, learning_rate, **kwargs)
-
-    def _baseline(self) -> Baseline:
-        if isinstance(self.baseline, Baseline):
-            return self.baseline
-        if self.baseline == "value":
-            epochs = self.n_critic_epochs or (NATURAL_N_CRITIC_EPOCHS if self.natural_gradient else N_CRITIC_EPOCHS)
-            return self._critic(StepwiseValueBaseline if self.stepwise else ValueBaseline, epochs)
-        if self.baseline == "leave_one_out":
-            return LeaveOneOutBaseline(self.reward_to_go)
-        if self.baseline == "greedy":
-            return GreedyBaseline(self.reward_to_go)
-        return ConstantBaseline(float(self.baseline))
-
-    def _log_batch(self, batch: Batch, baseline: Baseline, report: dict[str, float]) -> None:
-        super()._log_batch(batch, baseline, report)
-        # VecNormalize's moving statistics make one start look like several.
-        if self._n_updates == 1 and self._shares_starts() and self._vec_normalize_env is None and not starts_agree(batch):
-            warnings.warn(
-                "Episodes of one group began with different observations, so the baseline removes less variance than it "
-                "could. Make the env's reset() call super().reset(seed=seed) and draw from self.np_random.",
-                stacklevel=2,
-            )
-
-    def _tails(self, batch: Batch, baseline: Baseline) -> np.ndarray | None:
-        if not isinstance(baseline, ValueBaseline):
-            return None
-        if not self.running_statistics:
-            baseline.calibrate(batch, self._returns(batch, None))
-        # At gamma 1 nothing damps a critic that is fitted to its own predictions.
-        bootstrap = self.gamma < 1 and self.reward_to_go if self.bootstrap_truncated is None else self.bootstrap_truncated
-        return baseline.tails(batch) if bootstrap else None
-
-    def _episodes_per_env(self) -> int:
-        size = self.group_size or 1
-        return self.n_episodes or size * -(-DEFAULT_BATCH_EPISODES // (size * self.n_envs))
-
-    def _counts_episodes(self) -> bool:
-        return super()._counts_episodes() or self._shares_starts() or self.baseline == "leave_one_out"
-
-    def _shares_starts(self) -> bool:
-        return self.group_size is not None or self.baseline == "greedy"
-
-    def _rounds(self, n_steps: int | None) -> list[Round]:
-        if self._shares_starts():
-            size = self.group_size or 1
-            return group_rounds(self._episodes_per_env() // size, size, self.baseline == "greedy", self._rng)
-        if self.baseline == "leave_one_out":
-            return [Round(n_episodes=self._episodes_per_env())]
-        return super()._rounds(n_steps)
-
-    def _uses_rate(self, name: str) -> bool:
-        return self.baseline == "value" if name == "critic_learning_rate" else super()._uses_rate(name)
-
-    def _has_groups(self) -> bool:
-        return self.baseline == "leave_one_out" or self.group_size not in (None, 1)
-
-    def _check_arguments(self) -> None:
-        super()._check_arguments()
-        baseline = self.baseline
-        valid = isinstance(baseline, Baseline) or check.is_number(baseline) or baseline in ("value", *GROUP_BASELINES)
-        check.require(self, "baseline", valid, "'value', 'leave_one_out', 'greedy', a number or a Baseline object")
-        check.require_count(self, "n_critic_epochs", "group_size", optional=True)
-        check.require(self, "bootstrap_truncated", self.bootstrap_truncated in (None, True, False), "True, False or None")
-        if baseline != "value":
-            check.refuse_if(self.bootstrap_truncated, f"baseline={baseline!r} has no critic. Delete bootstrap_truncated.")
             check.refuse_if(
-                self.n_critic_epochs not in (None, 1), f"baseline={baseline!r} has no critic. Delete n_critic_epochs."
+                self._ranks.count > 1, "stepwise updates cannot be shared among ranks. Delete it, or use one process."
             )
-        check.refuse_if(
-            self.bootstrap_truncated and not self.reward_to_go,
-            "With reward_to_go=False the critic predicts G_0, not what is still to come. Delete bootstrap_truncated.",
-        )
-        check.refuse_if(
-            self.stepwise and self.n_critic_epochs not in (None, 1),
-            "stepwise=True moves the critic once for each step. Delete n_critic_epochs.",
-        )
-        if baseline in GROUP_BASELINES or self.group_size is not None:
-            self._check_groups()
-
-    def _check_groups(self) -> None:
-        check.refuse_if(
-            not (self.baseline in GROUP_BASELINES or isinstance(self.baseline, Baseline)),
-            f"baseline={self.baseline!r} makes no use of groups. Delete group_size, or use 'leave_one_out' or 'greedy'.",
-        )
-        check.refuse_if(
-            self._given_n_steps,
-            "Group baselines need a fixed episode count: under n_steps an episode's length would decide how many peers "
-            "it has, which is biased. Replace n_steps with n_episodes.",
-        )
-        check.refuse_if(
-            self.baseline != "greedy" and (self.group_size or self.n_envs * self._episodes_per_env()) == 1,
-            "A group of one episode has no others to be judged against. Raise group_size or n_episodes to 2 or more.",
-        )
-        check.refuse_if(
-            self._episodes_per_env() % (self.group_size or 1),
-            f"n_episodes={self.n_episodes} must be a multiple of group_size={self.group_size}: each env plays whole groups.",
-        )
-        check.refuse_if(
-            self._shares_starts() and self.env is not None and not getattr(self.env.unwrapped, "seedable", True),
-            "EnvPool cannot be reseeded, so episodes cannot share a start. Use 'leave_one_out' without group_size.",
-        )
-
-    def _setup_model(self) -> None:
-        super()._setup_model()
-        if self.stepwise and self.baseline == "value":
-            actor, critic = self._learner.view.reached_parameters
-            check.refuse_if(actor & critic, "stepwise=True needs an actor and a critic that share no weights. Unshare them.")

@@ -1,11 +1,11 @@
 """What is subtracted from the return. The learned baselines are in ``critic``."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 
 from sb3_reinforce.estimators.batch import Batch
-from sb3_reinforce.policies.network import take
 
 
 class Baseline(ABC):
@@ -15,12 +15,38 @@ class Baseline(ABC):
     that followed it in the episode. So ``predict`` is called first, and ``fit`` only after the policy has moved.
     """
 
+    #: Set this if an episode is judged against the others of its group. A batch then has a fixed number of episodes.
+    compares_episodes = False
+    #: Set this to have the greedy policy play each group's start too. Its episodes are ``batch.greedy``.
+    needs_greedy_episodes = False
+
     @abstractmethod
     def predict(self, batch: Batch) -> np.ndarray:
         """One value for each step: shape ``(len(batch),)``."""
 
     def fit(self, batch: Batch, returns: np.ndarray) -> None:  # noqa: B027
         """Learn from the batch, for the sake of later ones."""
+
+    def tail_values(self, batch: Batch) -> np.ndarray:
+        """For each episode, the return expected after ``batch.final_observations[episode]``; 0 if it is not in there.
+
+        A baseline that estimates v(s) can define this, and then bootstraps as the critic does.
+        """
+        raise NotImplementedError
+
+    @property
+    def estimates_values(self) -> bool:
+        return type(self).tail_values is not Baseline.tail_values
+
+    def check(self, model: Any) -> None:  # noqa: B027
+        """Raise a ``ValueError`` if the model's arguments do not suit this baseline."""
+
+
+def refuse_groups(model: Any) -> None:
+    if getattr(model, "group_size", None) is not None:
+        raise ValueError(
+            f"baseline={model.baseline!r} makes no use of groups. Delete group_size, or use 'leave_one_out' or 'greedy'."
+        )
 
 
 class ConstantBaseline(Baseline):
@@ -30,13 +56,8 @@ class ConstantBaseline(Baseline):
     def predict(self, batch: Batch) -> np.ndarray:
         return np.full(len(batch), self.value, dtype=np.float64)
 
-
-def starts_agree(batch: Batch) -> bool:
-    """Whether each group's episodes, the greedy one included, began with the same observation."""
-    parts = [batch] if batch.greedy is None else [batch, batch.greedy]
-    _, leaders, groups = np.unique(np.concatenate([part.groups for part in parts]), return_index=True, return_inverse=True)
-    starts = take(batch.storage.observations, np.concatenate([part.rows[part.first_steps] for part in parts]))
-    return all(np.array_equal(x, x[leaders[groups]]) for x in (starts.values() if isinstance(starts, dict) else [starts]))
+    def check(self, model: Any) -> None:
+        refuse_groups(model)
 
 
 def _group_totals(source: Batch, batch: Batch, reward_to_go: bool) -> np.ndarray:
@@ -57,6 +78,8 @@ def _group_totals(source: Batch, batch: Batch, reward_to_go: bool) -> np.ndarray
 class LeaveOneOutBaseline(Baseline):
     """The mean G_t of the group's other episodes."""
 
+    compares_episodes = True
+
     def __init__(self, reward_to_go: bool) -> None:
         self.reward_to_go = reward_to_go
 
@@ -67,6 +90,8 @@ class LeaveOneOutBaseline(Baseline):
 
 class GreedyBaseline(Baseline):
     """G_t of the greedy policy's episode from the same start."""
+
+    needs_greedy_episodes = True
 
     def __init__(self, reward_to_go: bool) -> None:
         self.reward_to_go = reward_to_go

@@ -5,12 +5,30 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+import torch as th
 
-from sb3_reinforce.policies.network import Observations, Steps, take
+from sb3_reinforce.policies.steps import Observations, Steps, take
 
 # A chunk is what goes through a network at once, so these bound the memory of an update.
 MAX_CHUNK_ROWS = 1024
 MAX_CHUNK_VALUES = 2**21
+
+
+@dataclass(frozen=True)
+class Samples:
+    """One chunk of a batch as tensors on the model's device, with one row per step: what ``policy_loss`` is given."""
+
+    #: In the env's units; a dict of tensors for a ``Dict`` space.
+    observations: Observations
+    #: As the policy sampled them, before any clipping to the action space.
+    actions: th.Tensor
+    #: True for each legal action; None without masks.
+    action_masks: th.Tensor | None
+    #: 1 at an episode's first step. For a recurrent policy a chunk holds whole episodes.
+    episode_starts: th.Tensor
+    #: Standardised, and with any gamma^t.
+    advantages: th.Tensor
+    returns: th.Tensor
 
 
 @dataclass
@@ -32,10 +50,14 @@ class Batch:
     final_observations: dict[int, Observations]
     #: The constant divisor of the loss: ``n_envs * n_episodes`` or ``n_envs * n_steps``.
     nominal_size: int
+    #: The numbers that go into and out of a network for one step.
+    row_width: int
     #: The greedy policy's episodes, one for each group, if they were played.
     greedy: "Batch | None" = None
-    #: Set at the start of the update.
+    #: Set by ``train``, in this order. ``values`` are the baseline's.
     returns: np.ndarray = field(init=False)
+    values: np.ndarray = field(init=False)
+    advantages: np.ndarray = field(init=False)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -79,14 +101,12 @@ class Batch:
 
     def steps(self, rows: slice | np.ndarray) -> Steps:
         steps = self.storage.take(self.rows[rows])
-        steps.starts = self.episode_starts[rows]
+        steps.episode_starts = self.episode_starts[rows]
         return steps
 
     @cached_property
     def chunk_rows(self) -> int:
-        observations = self.storage.observations
-        parts = observations.values() if isinstance(observations, dict) else [observations]
-        return max(1, min(MAX_CHUNK_ROWS, MAX_CHUNK_VALUES // sum(part[:1].size for part in parts)))
+        return max(1, min(MAX_CHUNK_ROWS, MAX_CHUNK_VALUES // self.row_width))
 
     def chunks(self, whole_episodes: bool) -> list[slice]:
         """Consecutive runs of rows that cover the batch."""
@@ -99,13 +119,17 @@ class Batch:
         for rows in self.chunks(whole_episodes):
             yield self.steps(rows)
 
-    def in_time_order(self) -> Iterator[tuple[np.ndarray, Steps]]:
-        """Each env's first step, then each env's second, and so on: their rows, and the steps."""
+    def sample(self, n_chunks: int, whole_episodes: bool) -> list[Steps]:
+        """At most this many chunks, from all over the batch."""
+        chunks = self.chunks(whole_episodes)
+        if whole_episodes or len(chunks) <= n_chunks:
+            return [self.steps(rows) for rows in chunks[:: -(-len(chunks) // n_chunks)]]
+        # At random: every k-th row could miss some t of every episode.
+        drawn = np.random.default_rng(len(self)).choice(len(self), n_chunks * self.chunk_rows, replace=False)
+        return [self.steps(rows) for rows in np.split(np.sort(drawn), n_chunks)]
+
+    def in_time_order(self) -> list[np.ndarray]:
+        """The rows of each env's first step, then those of each env's second, and so on."""
         envs = self.per_step(self.episode_envs)
         positions = np.arange(len(self)) - envs.searchsorted(envs)
-        order = positions.argsort(kind="stable")
-        start = 0
-        for stop in np.bincount(positions).cumsum().tolist():
-            rows = order[start:stop]
-            yield rows, self.storage.take(self.rows[rows])
-            start = stop
+        return np.split(positions.argsort(kind="stable"), np.bincount(positions).cumsum()[:-1])

@@ -18,21 +18,21 @@ ROUNDING = 1e-10
 
 
 class RunningMean:
-    """A decaying, weighted mean, kept in ``statistics[name]``."""
+    """A decaying mean, kept in ``statistics[name]``."""
 
     def __init__(self, statistics: Statistics, name: str, decay: float) -> None:
         self._statistics, self._name, self._decay = statistics, name, decay
 
     @property
     def value(self) -> float | None:
-        total, weight = self._statistics.get(self._name, (0.0, 0.0))
-        return total / weight if weight else None
+        total, count = self._statistics.get(self._name, (0.0, 0.0))
+        return total / count if count else None
 
-    def add(self, value: float, weight: float = 1.0) -> float:
-        old_total, old_weight = self._statistics.get(self._name, (0.0, 0.0))
-        total, weight = self._decay * old_total + float(value) * weight, self._decay * old_weight + weight
-        self._statistics[self._name] = (total, weight)
-        return total / weight
+    def add(self, value: float, count: float = 1.0) -> float:
+        old_total, old_count = self._statistics.get(self._name, (0.0, 0.0))
+        total, count = self._decay * old_total + float(value) * count, self._decay * old_count + count
+        self._statistics[self._name] = (total, count)
+        return total / count
 
 
 def mean_over_ranks(values: np.ndarray, ranks: Ranks) -> float:
@@ -45,6 +45,9 @@ class Normalizer:
 
     def __call__(self, advantages: np.ndarray, batch: Batch) -> np.ndarray:
         return advantages
+
+    def update(self, advantages: np.ndarray, batch: Batch) -> None:
+        """Learn from a batch, once the policy has."""
 
 
 class BatchNormalizer(Normalizer):
@@ -82,30 +85,38 @@ class RunningNormalizer(Normalizer):
         self.statistics, self.ranks, self.centre = statistics, ranks, centre
 
     def __call__(self, advantages: np.ndarray, batch: Batch) -> np.ndarray:
-        centred = advantages - self._mean_by_timestep(advantages, batch.timesteps) if self.centre else advantages
-        running = RunningMean(self.statistics, "advantage_square", SCALE_DECAY)
-        earlier = running.value
-        own, size = self.ranks.mean(np.array([np.vdot(x, x) / x.size for x in (centred, batch.returns)]))
-        # A batch of zeros, or of rounding errors in the returns, says nothing of the scale.
-        if own > ROUNDING**2 * size:
-            running.add(own)
-        elif earlier is None:
-            return np.zeros_like(centred)
-        return centred / (own if earlier is None else earlier) ** 0.5
+        centred = self._centred(advantages, batch)
+        square = RunningMean(self.statistics, "advantage_square", SCALE_DECAY).value or self._square(centred, batch)
+        return centred / square**0.5 if square else np.zeros_like(centred)
 
-    def _mean_by_timestep(self, values: np.ndarray, timesteps: np.ndarray) -> np.ndarray:
-        """The earlier batches' mean for each step; then this batch joins them."""
-        length = int(self.ranks.each(timesteps.max()).max()) + 1
-        totals, counts = self.ranks.sum(np.array([np.bincount(timesteps, w, length) for w in (values, None)]))
-        earlier = self.statistics.get("return_by_timestep")
-        means, weights = table = np.zeros((2, length if earlier is None else max(length, earlier.shape[1])))
-        if earlier is not None:
-            table[:, : earlier.shape[1]] = earlier
-        weights *= MEAN_DECAY
-        weights[:length] += counts
-        means[:length] += (totals - counts * means[:length]) / weights[:length]
-        self.statistics["return_by_timestep"] = table
-        if earlier is not None:
-            return earlier[0].take(timesteps, mode="clip")
+    def update(self, advantages: np.ndarray, batch: Batch) -> None:
+        if square := self._square(self._centred(advantages, batch), batch):
+            RunningMean(self.statistics, "advantage_square", SCALE_DECAY).add(square)
+        if self.centre:
+            self.statistics["return_by_timestep"] = self._table_with(advantages, batch.timesteps)
+
+    def _square(self, centred: np.ndarray, batch: Batch) -> float:
+        """The mean square; or 0 if it is only rounding error in the returns, which says nothing of the scale."""
+        square, size = self.ranks.mean(np.array([np.vdot(x, x) / x.size for x in (centred, batch.returns)]))
+        return float(square) if square > ROUNDING**2 * size else 0.0
+
+    def _centred(self, advantages: np.ndarray, batch: Batch) -> np.ndarray:
+        if not self.centre:
+            return advantages
+        if (earlier := self.statistics.get("return_by_timestep")) is not None:
+            return advantages - earlier[0].take(batch.timesteps, mode="clip")
         # A first batch has only itself, and a lone episode is its own mean at every t.
-        return means[timesteps] if counts[0] > 1 else np.full(len(values), totals.sum() / counts.sum())
+        means, counts = self._table_with(advantages, batch.timesteps)
+        return advantages - (means[batch.timesteps] if counts[0] > 1 else advantages.mean())
+
+    def _table_with(self, advantages: np.ndarray, timesteps: np.ndarray) -> np.ndarray:
+        """The running mean at each t, and the decayed number of episodes behind it, once this batch has joined."""
+        length = int(self.ranks.each(timesteps.max()).max()) + 1
+        totals, added = self.ranks.sum(np.array([np.bincount(timesteps, part, length) for part in (advantages, None)]))
+        earlier = self.statistics.get("return_by_timestep", np.zeros((2, 0)))
+        means, counts = table = np.zeros((2, max(length, earlier.shape[1])))
+        table[:, : earlier.shape[1]] = earlier
+        counts *= MEAN_DECAY
+        counts[:length] += added
+        means[:length] += (totals - added * means[:length]) / counts[:length]
+        return table

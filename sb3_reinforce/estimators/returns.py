@@ -10,10 +10,13 @@ def discounted_returns(
 
     :param tails: For each episode, the return that follows its last step. Zero by default.
     """
-    rewards, discounts = rewards.astype(np.float64), np.full(len(rewards), float(gamma))
+    returns, gamma = rewards.astype(np.float64), float(gamma)
     last_steps = episode_lengths.cumsum() - 1
-    discounts[last_steps] = 0
     if tails is not None:
-        rewards[last_steps] += gamma * tails
-    following, backwards = 0.0, zip(rewards[::-1].data, discounts[::-1].data, strict=True)
-    return np.fromiter((following := reward + discount * following for reward, discount in backwards), np.float64)[::-1].copy()
+        returns[last_steps] += gamma * tails
+    ends = set(last_steps.tolist())
+    g = returns.data  # indexing this is several times quicker than indexing the array
+    for t in reversed(range(len(g))):
+        if t not in ends:
+            g[t] += gamma * g[t + 1]  # type: ignore[call-overload]
+    return returns

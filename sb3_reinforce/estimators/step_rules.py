@@ -1,52 +1,44 @@
-"""How a batch's weighted scores move the policy."""
+"""How a batch's gradient moves the policy. Each rule returns the figures to log."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from sb3_reinforce.estimators.batch import Batch
-from sb3_reinforce.estimators.scores import Scores, policy_gradient
+from sb3_reinforce.estimators.divergence import Divergence
 from sb3_reinforce.estimators.weights import Weights, checked_norm
-from sb3_reinforce.policies.network import Steps
-from sb3_reinforce.policies.view import PolicyView
 from sb3_reinforce.ranks import Ranks
 
-# The Fisher matrix is estimated on at most this many chunks, as their activations are all kept.
-FISHER_CHUNKS = 4
 # A natural step is halved while its measured KL is more than this many times the target.
 KL_TOLERANCE = 1.5
 MAX_HALVINGS = 12
 
 
 @dataclass
-class GradientStep:
-    """One optimizer step along sum_t weights_t score_t."""
+class MeanDivergence:
+    """The mean over a sample of the batch, and over ranks, from the policy as it was before the update."""
 
-    view: PolicyView
-    actor: Weights
-    max_grad_norm: float | None
+    chunks: list[Divergence]
+    n_rows: int
     ranks: Ranks
 
-    def apply(self, batch: Batch, weights: np.ndarray, bonuses: np.ndarray | None) -> dict[str, float]:
-        """Move the policy, and return the figures to log."""
-        gradient, report = policy_gradient(self.view, batch, weights, bonuses)
-        return report | self._move(self.ranks.mean(gradient), batch)
+    def entropy(self) -> float:
+        return sum(chunk.entropy() for chunk in self.chunks) / self.n_rows
 
-    def _move(self, gradient: np.ndarray, batch: Batch) -> dict[str, float]:
-        return {"grad_norm": self.actor.ascend(gradient, self.max_grad_norm)}
+    def kl(self) -> float:
+        return self.ranks.mean(np.array([sum(chunk.kl() for chunk in self.chunks) / self.n_rows])).item()
+
+    def fisher_product(self, direction: np.ndarray) -> np.ndarray:
+        total = sum((chunk.fisher_product(direction) for chunk in self.chunks), np.zeros_like(direction))
+        return self.ranks.mean(total / self.n_rows)
 
 
-class StepwiseStep(GradientStep):
-    """One optimizer step for each t, in order, with the score taken at the current theta."""
-
-    def apply(self, batch: Batch, weights: np.ndarray, bonuses: np.ndarray | None) -> dict[str, float]:
-        report = policy_gradient(self.view, batch, weights, bonuses).report
-        norms = []
-        for rows, steps in batch.in_time_order():
-            gradient = Scores(self.view, steps).gradient(weights[rows], None if bonuses is None else bonuses[rows])
-            norms.append(self.actor.ascend(gradient, self.max_grad_norm))
-        return report | {"grad_norm": sum(norms) / len(norms)}
+def optimizer_steps(
+    weights: Weights, gradients: Iterable[np.ndarray], divergence: MeanDivergence, max_grad_norm: float | None
+) -> dict[str, float]:
+    """One optimizer step along each gradient. A generator can take each of them at the theta that the last one left."""
+    norms = [weights.ascend(gradient, max_grad_norm) for gradient in gradients]
+    return {"grad_norm": sum(norms) / len(norms), "learning_rate": weights.optimizer.param_groups[0]["lr"]}
 
 
 def conjugate_gradient(product: Callable[[np.ndarray], np.ndarray], target: np.ndarray, iterations: int) -> np.ndarray:
@@ -64,56 +56,22 @@ def conjugate_gradient(product: Callable[[np.ndarray], np.ndarray], target: np.n
     return solution
 
 
-@dataclass
-class NaturalStep(GradientStep):
+def natural_step(
+    weights: Weights, gradient: np.ndarray, divergence: MeanDivergence, target_kl: float, iterations: int, damping: float
+) -> dict[str, float]:
     """x = (F + damping I)^-1 g, scaled so that x^T F x / 2 is ``target_kl``. F is the mean Fisher matrix over steps."""
-
-    target_kl: float
-    cg_max_steps: int
-    cg_damping: float
-
-    def _move(self, gradient: np.ndarray, batch: Batch) -> dict[str, float]:
-        norm = checked_norm(gradient, "policy")
-        if norm == 0 or self.target_kl == 0:
-            return {"grad_norm": 0.0, "approx_kl": 0.0}
-        sample = self._sample(batch)
-        scores = [Scores(self.view, steps) for steps in sample]
-        n_rows = sum(len(steps.actions) for steps in sample)
-
-        def fisher_product(vector: np.ndarray) -> np.ndarray:
-            parts = (s.traced.gradient(s.head.fisher_product(s.distribution, s.traced.derivative(vector))) for s in scores)
-            return self.ranks.mean(sum(parts, np.zeros_like(vector)) / n_rows)
-
-        def measured_kl() -> float:
-            head, total = self.view.head, np.zeros(1)
-            for steps, before in zip(sample, scores, strict=True):
-                after = self.view.distribution(self.view.actor.output(steps), steps)
-                total += head.kl(before.distribution, after).sum()
-            return float(self.ranks.mean(total / n_rows)[0])
-
-        direction = conjugate_gradient(lambda x: fisher_product(x) + self.cg_damping * x, gradient / norm, self.cg_max_steps)
-        checked_norm(direction, "policy")
-        # Where the policy is all but certain F vanishes, and a trace of the damping keeps the step finite.
-        curvature = float(direction @ fisher_product(direction) + 1e-3 * self.cg_damping * direction @ direction)
-        step = direction * (2 * self.target_kl / curvature) ** 0.5
-        restore = self.actor.snapshot()
-        for _ in range(MAX_HALVINGS):
-            self.actor.add(step)
-            with np.errstate(over="ignore", invalid="ignore"):
-                kl = measured_kl()
-            if kl <= KL_TOLERANCE * self.target_kl:
-                return {"grad_norm": norm, "approx_kl": kl}
-            restore()
-            step = step / 2
+    norm = checked_norm(gradient, "policy")
+    if norm == 0 or target_kl == 0:
         return {"grad_norm": norm, "approx_kl": 0.0}
-
-    def _sample(self, batch: Batch) -> list[Steps]:
-        chunks = batch.chunks(self.view.recurrent)
-        stride = -(-len(chunks) // FISHER_CHUNKS)
-        if self.view.recurrent:
-            return [batch.steps(rows) for rows in chunks[::stride]]
-        if stride == 1:
-            return [batch.steps(rows) for rows in chunks]
-        # At random: every k-th row could miss some t of every episode, and with it the KL there.
-        drawn = np.random.default_rng(len(batch)).choice(len(batch), FISHER_CHUNKS * batch.chunk_rows, replace=False)
-        return [batch.steps(rows) for rows in np.split(drawn, FISHER_CHUNKS)]
+    direction = conjugate_gradient(lambda x: divergence.fisher_product(x) + damping * x, gradient / norm, iterations)
+    checked_norm(direction, "policy")
+    # Where the policy is all but certain F vanishes, and a trace of the damping keeps the step finite.
+    curvature = float(direction @ divergence.fisher_product(direction) + 1e-3 * damping * direction @ direction)
+    start, step = weights.vector(), direction * (2 * target_kl / curvature) ** 0.5
+    for _ in range(MAX_HALVINGS):
+        weights.assign(start + step)
+        if (kl := divergence.kl()) <= KL_TOLERANCE * target_kl:
+            return {"grad_norm": norm, "approx_kl": kl}
+        step /= 2
+    weights.assign(start)
+    return {"grad_norm": norm, "approx_kl": 0.0}

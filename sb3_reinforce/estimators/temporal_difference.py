@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_reinforce.estimators.scores import Scores
-from sb3_reinforce.policies.network import Pass, Steps
-from sb3_reinforce.policies.view import PolicyView
+from sb3_reinforce.estimators.networks import Network, Pass
+from sb3_reinforce.policies.steps import Steps
 
 
 class Trace:
@@ -17,15 +16,16 @@ class Trace:
     def __init__(self) -> None:
         self._rows: np.ndarray | None = None
 
-    def direction(self, traced: Pass, slope: np.ndarray, deltas: np.ndarray, decay: float) -> np.ndarray:
-        """Advance z by each row's gradient, and return the sum over envs of delta z."""
+    def direction(self, forward: Pass, coefficients: np.ndarray, deltas: np.ndarray, decay: float) -> np.ndarray:
+        """Advance z by each row's gradient times its coefficient, and return the sum over envs of delta z."""
         if not decay:  # z is the gradient itself, and need not be formed for each env
-            return traced.gradient(slope * deltas[:, None])
+            return forward.gradient((coefficients * deltas)[:, None])
+        gradients = forward.row_gradients(coefficients[:, None])
         if self._rows is None:
-            self._rows = traced.row_gradients(slope)
+            self._rows = gradients
         else:
             self._rows *= decay
-            self._rows += traced.row_gradients(slope)
+            self._rows += gradients
         return deltas.dot(self._rows)
 
     def forget(self, envs: np.ndarray) -> None:
@@ -38,7 +38,7 @@ class Directions(NamedTuple):
     critic: np.ndarray
     values: np.ndarray
     deltas: np.ndarray
-    scores: Scores
+    actor_pass: Pass
 
 
 class TemporalDifference:
@@ -47,17 +47,19 @@ class TemporalDifference:
     def __init__(self, n_envs: int, n_steps: int) -> None:
         self.n_envs = n_envs
         self.actor_trace, self.critic_trace = Trace(), Trace()
-        self._view: PolicyView | None = None
+        self._parameters: list[Any] = []
+        self._ones = np.ones(n_envs, dtype=np.float32)
         #: The book's I: gamma^t in each env's episode.
-        self.importance = np.ones(n_envs, dtype=np.float32)
+        self.discounts = np.ones(n_envs, dtype=np.float32)
         self.window = NStepWindow(n_envs, n_steps) if n_steps > 1 else None
 
     def directions(
         self,
-        view: PolicyView,
+        actor: Network,
+        critic: Network,
         steps: Steps,
         targets: np.ndarray,
-        importance: np.ndarray,
+        discounts: np.ndarray,
         live: np.ndarray | None,
         decays: tuple[float, float],
         ent_coef: float,
@@ -67,35 +69,28 @@ class TemporalDifference:
         :param live: Which rows are real steps, if not all are.
         :param decays: gamma lambda, for the actor and for the critic.
         """
-        if view is not self._view:
-            self._follow(view)
-        value = view.critic.trace(steps)
-        deltas = targets - value.output[:, 0]
-        ones = np.ones((len(deltas), 1), dtype=np.float32)
+        critic_pass, actor_pass = critic.forward_pass(steps), actor.forward_pass(steps)
+        values = critic_pass.output[:, 0]
+        deltas, ones = targets - values, self._ones[: len(targets)]
         if live is not None:
-            deltas, importance, ones = np.where(live, deltas, 0), importance * live, ones * live[:, None]
+            deltas, discounts, ones = np.where(live, deltas, 0), discounts * live, ones * live
         shares = deltas / self.n_envs
-        critic = self.critic_trace.direction(value, ones, shares, decays[1])
-        scores = Scores(view, steps)
-        actor = self.actor_trace.direction(scores.traced, scores.slope(importance), shares, decays[0])
+        for_critic = self.critic_trace.direction(critic_pass, ones, shares, decays[1])
+        for_actor = self.actor_trace.direction(actor_pass, discounts, shares, decays[0])
         if ent_coef:
-            actor += scores.traced.gradient(scores.entropy_slope(importance * (ent_coef / self.n_envs)))
-        return Directions(actor, critic, value.output[:, 0], deltas, scores)
+            for_actor += actor_pass.gradient(np.outer(discounts, np.array([0, ent_coef / self.n_envs], np.float32)))
+        return Directions(for_actor, for_critic, values, deltas, actor_pass)
 
-    def _follow(self, view: PolicyView) -> None:
+    def follow(self, actor: Network, critic: Network) -> None:
         """Traces are flat vectors, and mean nothing once the list of trainable weights has changed."""
-        layouts = [[list(map(id, net.parameters)) for net in (v.actor, v.critic)] for v in (self._view or view, view)]
-        if layouts[0] != layouts[1]:
-            self.actor_trace, self.critic_trace = Trace(), Trace()
-        self._view = view
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_view": None}
+        parameters = [*actor.parameters, *critic.parameters]
+        if list(map(id, parameters)) != list(map(id, self._parameters)):
+            self.actor_trace, self.critic_trace, self._parameters = Trace(), Trace(), parameters
 
     def end_episodes(self, envs: np.ndarray) -> None:
         self.actor_trace.forget(envs)
         self.critic_trace.forget(envs)
-        self.importance = np.where(envs, np.float32(1), self.importance)
+        self.discounts = np.where(envs, np.float32(1), self.discounts)
 
 
 class Due(NamedTuple):
@@ -103,10 +98,10 @@ class Due(NamedTuple):
 
     envs: np.ndarray
     steps: Steps
-    importance: np.ndarray
+    discounts: np.ndarray
     rewards: np.ndarray
-    #: The factor on the value of the newest state.
-    discount: float
+    #: What multiplies the value of the newest state.
+    bootstrap_factor: float
 
 
 class NStepWindow:
@@ -122,14 +117,14 @@ class NStepWindow:
     def push(
         self,
         steps: Steps,
-        importance: np.ndarray,
+        discounts: np.ndarray,
         rewards: np.ndarray,
         dones: np.ndarray,
         live: np.ndarray | None,
         gamma: float,
     ) -> Iterator[Due]:
         """Add a step. Yields, oldest first, each env's step of n - 1 ago, and all that remain of a finished episode."""
-        self._recent.appendleft((steps, importance))
+        self._recent.appendleft((steps, discounts))
         self._sums[1:] = self._sums[:-1]
         self._sums[0] = 0
         self._sums += (gamma ** np.arange(self._n_steps))[:, None] * rewards
@@ -139,5 +134,5 @@ class NStepWindow:
             envs = np.flatnonzero((self._waiting > age) & (dones | (age == oldest)))
             if len(envs):
                 self._waiting[envs] -= 1
-                old_steps, old_importance = self._recent[age]
-                yield Due(envs, old_steps.take(envs), old_importance[envs], self._sums[age, envs], gamma ** (age + 1))
+                old_steps, old_discounts = self._recent[age]
+                yield Due(envs, old_steps.take(envs), old_discounts[envs], self._sums[age, envs], gamma ** (age + 1))

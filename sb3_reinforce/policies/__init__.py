@@ -1,4 +1,4 @@
-"""Our policies and features extractor, and the views that act and differentiate through any policy."""
+"""Our policies and features extractor, and how any policy is called."""
 
 from sb3_reinforce.policies.linear import LinearPolicy
 from sb3_reinforce.policies.normalizer import ObservationNormalizer

@@ -33,14 +33,10 @@ CONTRIB_ALIASES = {
 }
 #: The methods that decide what a policy computes from its modules.
 COMPUTING_METHODS = (
-    "forward",
-    "extract_features",
-    "get_distribution",
-    "evaluate_actions",
-    "predict_values",
-    "_get_action_dist_from_latent",
-    "_process_sequence",
+    *("forward", "evaluate_actions", "predict_values", "get_distribution", "predict", "_predict", "obs_to_tensor"),
+    *("extract_features", "_get_action_dist_from_latent", "_process_sequence"),
 )
+_DISTRIBUTIONS = ("stable_baselines3.common.distributions", "sb3_contrib.common.maskable.distributions")
 
 
 def contrib_policy(name: str) -> type[BasePolicy]:
@@ -60,11 +56,20 @@ def is_recurrent(policy_class: type) -> bool:
     return _descends_from(policy_class, "MlpLstmPolicy")
 
 
+def uncompiled(policy: Any) -> Any:
+    """The policy inside ``torch.compile``'s wrapper."""
+    return policy._modules.get("_orig_mod", policy)
+
+
+def is_stock_distribution(distribution: Any) -> bool:
+    return type(distribution).__module__ in _DISTRIBUTIONS and not any(map(callable, vars(distribution).values()))
+
+
 def is_stock(policy_class: type) -> bool:
     return policy_class in ALIASES.values() or policy_class.__module__ in (MASKABLE, RECURRENT)
 
 
-def overrides(policy: Any, methods: tuple[str, ...]) -> bool:
+def overrides(policy: Any, methods: tuple[str, ...] = COMPUTING_METHODS) -> bool:
     """Whether the user replaced any of ``methods``, in a subclass or on the object."""
     stock = next((base for base in type(policy).__mro__ if is_stock(base)), None)
     return stock is None or any(

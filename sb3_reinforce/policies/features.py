@@ -8,18 +8,10 @@ import torch as th
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 from stable_baselines3.common.preprocessing import preprocess_obs
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_reinforce.policies.network import Observations, map_observations, take
-
-
-def example_observation(space: spaces.Space) -> Observations:
-    """One row of valid observations, made without drawing a random number."""
-    if isinstance(space, spaces.Dict):
-        return {key: example_observation(part) for key, part in space.spaces.items()}
-    zeros = np.zeros((1, *(space.shape or ())), space.dtype)
-    return zeros.clip(space.low, space.high) if isinstance(space, spaces.Box) else zeros
+from sb3_reinforce.policies.steps import Observations, count_rows, example_row, map_observations, take
 
 
 class UserFeatures(BaseFeaturesExtractor):
@@ -27,12 +19,12 @@ class UserFeatures(BaseFeaturesExtractor):
 
     def __init__(self, observation_space: spaces.Space, function: Callable[..., ArrayLike], n_actions: int = 0) -> None:
         arguments: list[tuple[int, ...]] = [(action,) for action in range(n_actions)] or [()]
-        super().__init__(observation_space, np.size(function(take(example_observation(observation_space), 0), *arguments[0])))
+        super().__init__(observation_space, np.size(function(take(example_row(observation_space), 0), *arguments[0])))
         self.function = function
         self._arguments = arguments
 
     def rows(self, observations: Observations) -> np.ndarray:
-        count = len(next(iter(observations.values())) if isinstance(observations, dict) else observations)
+        count = count_rows(observations)
         rows = [self.function(take(observations, row), *rest) for row in range(count) for rest in self._arguments]
         return np.array(rows, dtype=np.float32).reshape(len(rows), self.features_dim)
 
@@ -45,6 +37,4 @@ def extract(policy: Any, extractor: nn.Module, observations: Any) -> th.Tensor:
     """One extractor's features."""
     if isinstance(extractor, UserFeatures):  # the user's functions see observations as the env gave them
         return extractor(observations)
-    if type(extractor) is NatureCNN and len(observations) > 1:  # a third quicker; a custom CNN might call view()
-        observations = observations.contiguous(memory_format=th.channels_last)
     return extractor(preprocess_obs(observations, policy.observation_space, policy.normalize_images))

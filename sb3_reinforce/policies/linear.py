@@ -15,8 +15,22 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
 
 from sb3_reinforce.policies.features import UserFeatures, extract
-from sb3_reinforce.policies.heads import Categorical
 from sb3_reinforce.policies.state_dependent_std import gaussian_from
+
+
+def lift_to_floor(probabilities: np.ndarray, floor: float) -> np.ndarray:
+    """Raise smaller probabilities to ``floor``, taking the mass proportionally from the rest of each row."""
+    floor = probabilities.dtype.type(floor)
+    if probabilities.shape[1] == 2:
+        return np.minimum(np.maximum(probabilities, floor), 1 - floor)
+    # Paying for one action can push another under the floor, but never the likeliest.
+    for _ in range(probabilities.shape[1] - 1):
+        if not np.count_nonzero(probabilities < floor):
+            break
+        spare = probabilities * (probabilities > floor)
+        lifted = (spare == 0) * floor
+        probabilities = lifted + spare * (1 - lifted.sum(1, keepdims=True)) / spare.sum(1, keepdims=True)
+    return probabilities
 
 
 class LinearPolicy(ActorCriticPolicy):
@@ -30,7 +44,7 @@ class LinearPolicy(ActorCriticPolicy):
     :param action_features: ``x(s, a)``, for ``Discrete`` actions. By default ``x(s)`` in action a's block.
     :param initial_weights: Shape (actions, features); with ``action_features``, (features,). For ``Box`` actions these
         are the mean's weights, and twice as many rows also set log sigma's.
-    :param min_action_prob: A floor under every ``Discrete`` action's probability, in sampling and in the score.
+    :param min_action_prob: A floor under every ``Discrete`` action's probability, in sampling and in grad ln pi.
     :param log_std_init: A constant added to log sigma.
     :param kwargs: SB3's ``features_extractor_class``, ``optimizer_class`` and their kin.
     """
@@ -123,7 +137,7 @@ class LinearPolicy(ActorCriticPolicy):
             return gaussian_from(self.action_dist, output, self.log_std_init)
         output = output.reshape(-1, spaces.flatdim(self.action_space))
         if self.min_action_prob:
-            # The values are floored and the gradient passes straight through, so the score is x(s, a) - E[x(s, .)].
-            floored = Categorical(output.shape[1], self.min_action_prob).prepare(output.detach().cpu().numpy())
+            # The values are floored and the gradient passes straight through, so grad ln pi is x(s, a) - E[x(s, .)].
+            floored = np.log(lift_to_floor(output.detach().softmax(1).cpu().numpy(), self.min_action_prob))
             output = th.as_tensor(floored, device=output.device) + (output - output.detach())
         return self.action_dist.proba_distribution(output)

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import BaseBuffer
 
 from sb3_reinforce.estimators.batch import Batch
-from sb3_reinforce.policies.network import Observations, Steps, all_finite, stack, take
+from sb3_reinforce.policies.steps import Observations, Steps, all_finite, stack, take
 from sb3_reinforce.rollouts.acting import refuse_non_finite
 
 NEVER_ENDS = (
@@ -75,6 +75,8 @@ class MonteCarloRolloutBuffer(BaseBuffer):
         )
         step_bytes = n_envs * sum(4 * int(np.prod(space.shape or ())) for space in self._spaces.values())
         self._pack_steps = max(1, min(PACK_STEPS, PACK_BYTES // step_bytes))
+        # What a network is given and gives for one step: a discrete observation is one-hot, and each action has a logit.
+        self._row_width = spaces.flatdim(observation_space) + spaces.flatdim(action_space)
         self.reset()
 
     def reset(self) -> None:
@@ -169,7 +171,7 @@ class MonteCarloRolloutBuffer(BaseBuffer):
                 if info and info.get("TimeLimit.truncated") and "terminal_observation" in info
             }
             episodes = (lengths[chosen], episode_envs[chosen], groups[chosen])
-            batch = Batch(storage, rows, rewards[rows].astype(np.float64), *episodes, finals, nominal_size)
+            batch = Batch(storage, rows, rewards[rows].astype(np.float64), *episodes, finals, nominal_size, self._row_width)
             if reward_hook is not None:
                 _rewrite_rewards(batch, infos, reward_hook)
             return batch

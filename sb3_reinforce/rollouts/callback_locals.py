@@ -1,12 +1,13 @@
 """The ``locals`` that callbacks see."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch as th
 
-from sb3_reinforce.policies.network import Steps, stack, take
-from sb3_reinforce.policies.view import PolicyView
+from sb3_reinforce.policies.methods import PolicyMethods
+from sb3_reinforce.policies.steps import Steps
 
 LAZY_NAMES = ("obs_tensor", "values", "log_probs")
 
@@ -29,39 +30,37 @@ class CallbackLocals(dict[str, Any]):
 class LastDecision:
     """The step just taken and, for a recurrent policy, the episodes that led to it."""
 
-    def __init__(self, view: PolicyView, n_envs: int) -> None:
-        self._view = view
+    def __init__(self, methods: PolicyMethods, n_envs: int) -> None:
+        self._methods = methods
         self._history: list[Steps] = []
         self._lengths = np.zeros(n_envs, dtype=np.int64)
 
     def record(self, steps: Steps) -> None:
         self._steps = steps
-        if self._view.recurrent:
-            assert steps.starts is not None
-            self._lengths = self._lengths * ~steps.starts + 1
+        if self._methods.recurrent:
+            self._lengths = self._lengths * ~steps.episode_starts + 1
             self._history.append(steps)
             del self._history[: -self._lengths.max()]
 
-    def _output(self, network: Any) -> np.ndarray:
-        if not self._view.recurrent:
-            return network.output(self._steps)
+    @th.no_grad()
+    def _compute(self, method: Callable[[Steps], th.Tensor]) -> th.Tensor:
+        if not self._methods.recurrent:
+            return method(self._methods.to_torch(self._steps))
         rows = []
         for env, length in enumerate(self._lengths):
-            observations = stack([take(steps.observations, env) for steps in self._history[-length:]], np.stack)
-            rows.append(network.output(Steps(observations, starts=np.arange(length) == 0))[-1])
-        return np.stack(rows)
+            episode = Steps.joined([steps.take([env]) for steps in self._history[-length:]])
+            episode.episode_starts = np.arange(length) == 0
+            rows.append(method(self._methods.to_torch(episode))[-1])
+        return th.stack(rows)
 
     def obs_tensor(self) -> Any:
-        return self._view.to_torch(self._steps.observations)
+        return self._methods.to_torch(self._steps).observations
 
     def values(self) -> th.Tensor:
-        values = self._output(self._view.critic)
-        if self._view.q_net is not None:  # v = sum_a pi(a) q(a)
-            values = (np.exp(self._distribution()) * values).sum(axis=1, keepdims=True)
-        return self._view.to_torch(values)
+        values = self._compute(self._methods.values)
+        if self._methods.q_net is None:
+            return values
+        return (self._compute(self._methods.probabilities) * values).sum(dim=1, keepdim=True)
 
     def log_probs(self) -> th.Tensor:
-        return self._view.to_torch(self._view.head.log_prob(self._distribution(), self._steps.actions))
-
-    def _distribution(self) -> np.ndarray:
-        return self._view.distribution(self._output(self._view.actor), self._steps)
+        return self._compute(lambda data: self._methods.log_prob_and_entropy(data)[0])

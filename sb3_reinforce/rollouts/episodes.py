@@ -1,36 +1,48 @@
 """The whole-episode collection loop."""
 
-import math
-from dataclasses import dataclass
+import warnings
+from typing import Any
 
 import numpy as np
 
 from sb3_reinforce.rollouts.buffer import NEVER_ENDS, MonteCarloRolloutBuffer, RewardHook
 from sb3_reinforce.rollouts.interaction import Interaction
+from sb3_reinforce.rollouts.plan import Plan, Round
 
 
-@dataclass(frozen=True)
-class Round:
-    """Each env starts episodes until it has met either quota, and always finishes the one it is in."""
+def play_rounds(
+    interaction: Interaction,
+    buffer: MonteCarloRolloutBuffer,
+    plan: Plan,
+    needs_reset: bool,
+    step_limit: int,
+    reward_hook: RewardHook | None,
+) -> bool | None:
+    """Fill the buffer with one batch. Returns whether every env was left between episodes; None if the callback said stop."""
+    starts: dict[int, Any] = {}
+    for quota in plan.rounds(interaction.rng):
+        if needs_reset or quota.seed is not None:
+            interaction.reset(quota.seed)
+        if quota.seed is not None:
+            start = interaction.raw_observations()
+            if not _same(starts.setdefault(quota.group, start), start):
+                warnings.warn(
+                    "Episodes of one group began with different observations, so the baseline removes less variance than it "
+                    "could. Make the env's reset() call super().reset(seed=seed) and draw from self.np_random.",
+                    stacklevel=2,
+                )
+        between_episodes = _play_round(interaction, buffer, quota, step_limit, reward_hook)
+        if between_episodes is None:
+            return None
+    buffer.finish(plan.nominal_size, plan.shares_starts, reward_hook)
+    return between_episodes
 
-    n_steps: float = math.inf
-    n_episodes: float = math.inf
-    #: If given, the envs are first reset with this seed.
-    seed: int | None = None
-    group: int = 0
-    greedy: bool = False
+
+def _same(first: Any, second: Any) -> bool:
+    return all(_same(first[key], second[key]) for key in first) if isinstance(first, dict) else np.array_equal(first, second)
 
 
-def group_rounds(n_groups: int, group_size: int, greedy: bool, rng: np.random.Generator) -> list[Round]:
-    """Auto-reset takes no seed, so episodes that share a start are rounds of one episode after the same seeded reset."""
-    return [
-        Round(n_episodes=1, seed=seed, group=group, greedy=member == group_size)
-        for group, seed in enumerate(rng.integers(2**31 - 2**20, size=n_groups).tolist())
-        for member in range(group_size + greedy)
-    ]
-
-
-def play_round(
+def _play_round(
     interaction: Interaction, buffer: MonteCarloRolloutBuffer, quota: Round, step_limit: int, reward_hook: RewardHook | None
 ) -> bool | None:
     """Returns whether every env was left between episodes, or None if the callback stopped the round.

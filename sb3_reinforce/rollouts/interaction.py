@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_reinforce.policies.network import Observations, Steps, map_observations
-from sb3_reinforce.policies.view import PolicyView
-from sb3_reinforce.rollouts.acting import action_translator, make_actor
+from sb3_reinforce.policies.methods import PolicyMethods
+from sb3_reinforce.policies.steps import Observations, Steps, map_observations
+from sb3_reinforce.rollouts.acting import action_translator, policy_actor
 from sb3_reinforce.rollouts.callback_locals import LastDecision
 from sb3_reinforce.rollouts.lean_step import make_stepper
-from sb3_reinforce.rollouts.masks import MASK_METHOD, checked_masks
+from sb3_reinforce.rollouts.masks import MASK_METHOD, mask_checker
 from sb3_reinforce.rollouts.vector_env import GymVectorAdapter
+from sb3_reinforce.shortcuts.acting import QuickActor
 
 #: Observations, actions, masks, rewards, dones, infos, and the envs that only reset in this step (None if none did).
 Transition = tuple[Observations, np.ndarray, np.ndarray | None, np.ndarray, np.ndarray, Any, np.ndarray | None]
@@ -32,13 +33,15 @@ class Interaction:
         model: BaseAlgorithm,
         env: VecEnv,
         callback: BaseCallback,
-        view: PolicyView,
+        methods: PolicyMethods,
+        quick_actor: QuickActor | None,
         rng: np.random.Generator,
         masked: bool,
         sde_sample_freq: int,
     ) -> None:
-        self.model, self.env, self.callback, self.view = model, env, callback, view
+        self.model, self.env, self.callback, self.methods, self.quick_actor = model, env, callback, methods, quick_actor
         self.rng, self.masked, self.sde_sample_freq = rng, masked, sde_sample_freq
+        self._noise: Iterator[np.ndarray] | None = None
         self.listening = type(callback) is not ConvertCallback or callback.callback is not None
 
     def reset(self, seed: int | None = None) -> None:
@@ -46,6 +49,11 @@ class Interaction:
             self.env.seed(seed)
         self.model._last_obs = self.env.reset()  # type: ignore[assignment]
         self.model._last_episode_starts = np.ones(self.env.num_envs, dtype=bool)
+
+    def raw_observations(self) -> Observations:
+        """A copy of the latest, from before any ``VecNormalize``, whose moving statistics make one look like several."""
+        normalizer = unwrap_vec_normalize(self.env)
+        return map_observations(np.array, self.model._last_obs if normalizer is None else normalizer.get_original_obs())
 
     def record_episodes(self, infos: list[dict[str, Any]]) -> None:
         """Count finished episodes in the logged statistics, given their last infos."""
@@ -55,13 +63,18 @@ class Interaction:
 
     def transitions(self, greedy: bool = False) -> Iterator[Transition]:
         """Step for as long as the caller asks. Ends only when the callback says stop, without yielding that step."""
-        model, env, callback, view, masked = self.model, self.env, self.callback, self.view, self.masked
+        model, env, callback, methods = self.model, self.env, self.callback, self.methods
         n_envs = env.num_envs
-        act = make_actor(view, None if greedy else self.rng, n_envs, self.sde_sample_freq)
-        translate, step = action_translator(view.policy), make_stepper(env)
+        if self.quick_actor is None:
+            act = policy_actor(methods, greedy, n_envs, self.sde_sample_freq)
+        else:
+            self._noise = self._noise or self.quick_actor.noise(self.rng, n_envs)
+            act = self.quick_actor.for_play(None if greedy else self._noise)
+        translate, step = action_translator(methods.policy), make_stepper(env)
+        check_masks = mask_checker(env.action_space) if self.masked else None
         adapter = env.unwrapped if isinstance(env.unwrapped, GymVectorAdapter) else None
         listening = self.listening
-        decision = LastDecision(view, n_envs)
+        decision = LastDecision(methods, n_envs)
         observations = map_observations(np.array, model._last_obs)
         starts: Any = model._last_episode_starts
         idle = masks = None
@@ -69,8 +82,8 @@ class Interaction:
         while True:
             if adapter is not None:
                 idle = adapter.idle
-            if masked:
-                masks = checked_masks(env.env_method(MASK_METHOD), view.closed_form_head, n_envs, idle)
+            if check_masks is not None:
+                masks = check_masks(env.env_method(MASK_METHOD), n_envs, idle)
             actions = act(observations, starts, masks)
             if translate is not None:
                 env_actions = translate(actions, observations)

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from sb3_reinforce.policies.network import Observations, map_observations
+from sb3_reinforce.policies.steps import Observations, map_observations
 from sb3_reinforce.rollouts.vector_env import GymVectorAdapter
 
 #: Like ``VecEnv.step``, but the arrays that it returns are the caller's to keep.

@@ -1,4 +1,4 @@
-"""``predict`` on the paths that learning acts on."""
+"""``predict``, by the same means as learning acts."""
 
 from typing import Any
 
@@ -6,12 +6,12 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from sb3_reinforce.policies.catalogue import overrides
-from sb3_reinforce.policies.heads import apply_masks
-from sb3_reinforce.policies.network import Observations, Steps, all_finite, map_observations
-from sb3_reinforce.policies.view import PolicyView
+from sb3_reinforce.policies.steps import Observations, Steps, all_finite, count_rows, map_observations
 from sb3_reinforce.rollouts.acting import action_translator
-from sb3_reinforce.rollouts.masks import checked_masks
+from sb3_reinforce.rollouts.masks import mask_checker
+from sb3_reinforce.shortcuts.acting import QuickActor
+from sb3_reinforce.shortcuts.closed_forms import ClosedForm, apply_masks
+from sb3_reinforce.shortcuts.stock import Layout, methods_of
 
 State = tuple[np.ndarray, ...] | None
 
@@ -29,12 +29,13 @@ class TorchNoise:
 
 
 class Predictor:
-    """Gives what ``policy.predict`` gives, without building torch distributions."""
+    """Gives what ``policy.predict`` gives, and also takes masks for a recurrent policy."""
 
     def __init__(self, policy: Any) -> None:
-        self.view = view = PolicyView(policy)
-        self._by_policy = view.opaque or overrides(policy, ("predict", "_predict", "obs_to_tensor"))
-        self._takes_masks = view.maskable or (view.recurrent and view.head.takes_masks)
+        self.layout, self._methods = Layout(policy), methods_of(policy)
+        self._policy = policy = self._methods.policy
+        self._quick = QuickActor.of(self._methods)
+        self._check_masks = mask_checker(policy.action_space) if self._methods.takes_masks else None
         self._translate = action_translator(policy)
         self._shape = policy.observation_space.shape
         self._discrete = isinstance(policy.observation_space, spaces.Discrete)
@@ -48,34 +49,48 @@ class Predictor:
                 return observation, True
         elif self._discrete and isinstance(observation, int | np.integer):
             return np.array([observation]), False
-        tensors, vectorized = self.view.policy.obs_to_tensor(observation)
+        tensors, vectorized = self._policy.obs_to_tensor(observation)
         return map_observations(lambda tensor: tensor.cpu().numpy(), tensors), vectorized
 
     def __call__(
         self, observation: Any, state: State, episode_start: Any, deterministic: bool, masks: Any
     ) -> tuple[np.ndarray, State]:
-        view, head = self.view, self.view.head
-        if masks is not None and not self._takes_masks:
+        policy, methods, quick = self._policy, self._methods, self._quick
+        if masks is not None and self._check_masks is None:
             raise ValueError("This policy does not use action_masks. Train with 'MaskableMlpPolicy' or 'MlpLstmPolicy'.")
-        # SB3 explains the mistake of passing the (observation, info) tuple from reset().
-        if self._by_policy or type(observation) is tuple:
+        if type(observation) is tuple:  # SB3 explains the mistake of passing the (observation, info) from reset()
+            policy.predict(observation)
+        if policy.training:
+            policy.set_training_mode(False)
+        if quick is None and (masks is None or methods.maskable):
             extra = {} if masks is None else {"action_masks": masks}
-            return view.policy.predict(observation, state, episode_start, deterministic, **extra)
-        if view.policy.training:
-            view.policy.set_training_mode(False)
+            return policy.predict(observation, state, episode_start, deterministic, **extra)
         rows, vectorized = self._as_rows(observation)
         if not all_finite(rows):
             raise ValueError("predict() was given a NaN or infinite observation. Fix the env or the code that made it.")
-        if view.recurrent:
-            memory: Any = state and tuple(th.as_tensor(part, dtype=th.float32, device=view.device) for part in state)
-            starts = np.array(False if episode_start is None else episode_start, dtype=bool, ndmin=1)
-            output, memory = view.recurrent_step(rows, memory, starts)
-            state = tuple(part.cpu().numpy() for part in memory)
+        if masks is not None and self._check_masks is not None:
+            masks = self._check_masks(masks, count_rows(rows))
+        if methods.recurrent:
+            actions, state = self._act_with_memory(rows, state, episode_start, deterministic, masks)
         else:
-            output = view.actor.output(Steps(rows))
-        if masks is not None:
-            output = apply_masks(output, checked_masks(masks, head, len(output)))
-        actions = head.choose(output, None if deterministic else head.noise(TorchNoise, (len(output),)))
+            assert quick is not None
+            actions = _choose(quick.form, quick.output(rows), masks, deterministic)
         if self._translate:
             actions = self._translate(actions, rows)
         return (actions if vectorized else actions.squeeze(0)), state
+
+    def _act_with_memory(
+        self, rows: Observations, state: State, episode_start: Any, deterministic: bool, masks: Any
+    ) -> tuple[np.ndarray, State]:
+        memory: Any = state and tuple(th.as_tensor(part, dtype=th.float32, device=self._methods.device) for part in state)
+        starts = np.full(count_rows(rows), False if episode_start is None else episode_start, dtype=bool)
+        if self._quick is None:
+            actions, memory = self._methods.act(Steps(rows, None, masks, starts), memory, deterministic)
+        else:
+            output, memory = self._quick.output_with_memory(rows, memory, starts)
+            actions = _choose(self._quick.form, output, masks, deterministic)
+        return actions, tuple(part.cpu().numpy() for part in memory)
+
+
+def _choose(form: ClosedForm, output: np.ndarray, masks: np.ndarray | None, deterministic: bool) -> np.ndarray:
+    return form.choose(apply_masks(output, masks), None if deterministic else form.noise(TorchNoise, (len(output),)))

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
 
-from sb3_reinforce.policies.network import Observations, map_observations, take
+from sb3_reinforce.policies.steps import Observations, map_observations, take
 
 
 def _info_of(infos: dict[str, Any] | list[dict[str, Any]], index: int) -> dict[str, Any]:

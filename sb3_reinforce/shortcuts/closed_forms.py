@@ -1,7 +1,10 @@
 """Action distributions in closed form, as functions of a network's output.
 
-Sampling takes its noise as an argument, so every acting path draws the same random numbers.
-Every method after ``prepare`` takes what ``prepare`` returned, and differentiates with respect to the output.
+Arrays have one row per step. Every form has the same methods:
+
+- ``noise`` draws for some decisions; ``choose`` turns that into a sample, or gives the likeliest action without it.
+- ``prepare`` turns an output into what the remaining methods take. A ``slope`` is a derivative with respect to the output.
+- ``fisher_product`` is E[slope slope^T] change, for the slope of ln pi.
 """
 
 import math
@@ -11,28 +14,14 @@ from typing import Any
 
 import numpy as np
 
-# Finite, so that an illegal action's p * ln p is 0 and not NaN.
-ILLEGAL = np.float32(-1e30)
+from sb3_reinforce.policies.linear import lift_to_floor
+from sb3_reinforce.policies.methods import ILLEGAL_LOGIT
+
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
 def apply_masks(logits: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
-    return logits if masks is None else np.where(masks, logits, ILLEGAL)
-
-
-def lift_to_floor(probabilities: np.ndarray, floor: float) -> np.ndarray:
-    """Raise smaller probabilities to ``floor``, taking the mass proportionally from the rest of each row."""
-    floor = probabilities.dtype.type(floor)
-    if probabilities.shape[1] == 2:
-        return np.minimum(np.maximum(probabilities, floor), 1 - floor)
-    # Paying for one action can push another under the floor, but never the likeliest.
-    for _ in range(probabilities.shape[1] - 1):
-        if not np.count_nonzero(probabilities < floor):
-            break
-        spare = probabilities * (probabilities > floor)
-        lifted = (spare == 0) * floor
-        probabilities = lifted + spare * ((1 - _row_sums(lifted)) / _row_sums(spare))
-    return probabilities
+    return logits if masks is None else np.where(masks, logits, np.float32(ILLEGAL_LOGIT))
 
 
 def _row_sums(values: np.ndarray) -> np.ndarray:
@@ -45,52 +34,12 @@ def _column_of_ones(length: int, dtype: np.dtype) -> np.ndarray:
     return np.ones((length, 1), dtype)
 
 
-class Head:
-    """The interface of a distribution. Arrays have one row per step."""
-
-    takes_masks = False
-
-    def noise(self, rng: Any, shape: tuple[int, ...]) -> np.ndarray:
-        """Noise for ``shape`` decisions."""
-        raise NotImplementedError
-
-    def choose(self, output: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
-        """A sample, or the likeliest action if ``noise`` is None."""
-        raise NotImplementedError
-
-    def prepare(self, output: np.ndarray) -> np.ndarray:
-        return output
-
-    def log_prob(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
-
-    def score(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
-
-    def entropy(self, prepared: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
-
-    def entropy_slope(self, prepared: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
-
-    def fisher_product(self, prepared: np.ndarray, change: np.ndarray) -> np.ndarray:
-        """E[score score^T] change."""
-        raise NotImplementedError
-
-    def kl(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
-
-
-class Categorical(Head):
+class Categorical:
     """Soft-max over logits, with an optional probability floor. ``prepare`` gives log-probabilities."""
-
-    takes_masks = True
 
     def __init__(self, size: int, floor: float = 0.0) -> None:
         self.size = size
         self.floor = floor
-        #: Where each independent choice starts among the logits.
-        self.offsets = np.zeros(1, dtype=np.int64)
         self._values = np.arange(size)
 
     def _total(self, values: np.ndarray) -> np.ndarray:
@@ -122,7 +71,7 @@ class Categorical(Head):
     def log_prob(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
         return _row_sums(prepared * self._one_hot(actions))[:, 0]
 
-    def score(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    def log_prob_slope(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
         return self._one_hot(actions) - np.exp(prepared)
 
     def entropy(self, prepared: np.ndarray) -> np.ndarray:
@@ -163,7 +112,7 @@ class MultiCategorical(Categorical):
         return np.array([scores[:, run].argmax(1) for run in self._runs]).T
 
 
-class Bernoulli(Head):
+class Bernoulli:
     """Independent coins, one logit each."""
 
     def __init__(self, size: int) -> None:
@@ -180,10 +129,13 @@ class Bernoulli(Head):
     def choose(self, output: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
         return ((output if noise is None else output + noise) > 0).astype(np.float32)
 
+    def prepare(self, output: np.ndarray) -> np.ndarray:
+        return output
+
     def log_prob(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
         return (actions * prepared - np.logaddexp(0, prepared)).sum(axis=1)
 
-    def score(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    def log_prob_slope(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
         return actions - self._probability(prepared)
 
     def entropy(self, prepared: np.ndarray) -> np.ndarray:
@@ -200,7 +152,7 @@ class Bernoulli(Head):
         return -self.entropy(old) - self.log_prob(new, self._probability(old))
 
 
-class Gaussian(Head):
+class Gaussian:
     """Independent normals. The output is the means followed by the log standard deviations, less ``log_std_offset``."""
 
     def __init__(self, size: int, log_std_offset: float = 0.0) -> None:
@@ -218,11 +170,14 @@ class Gaussian(Head):
         mean, log_std = self.split(output)
         return mean if noise is None else mean + np.exp(log_std) * noise
 
+    def prepare(self, output: np.ndarray) -> np.ndarray:
+        return output
+
     def log_prob(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
         mean, log_std = self.split(prepared)
         return -(0.5 * ((actions - mean) * np.exp(-log_std)) ** 2 + log_std + HALF_LOG_2PI).sum(axis=1)
 
-    def score(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    def log_prob_slope(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
         mean, log_std = self.split(prepared)
         std = np.exp(log_std)
         deviation = (actions - mean) / std
@@ -246,27 +201,4 @@ class Gaussian(Head):
         return (new_log_std - old_log_std + 0.5 * (spread - 1)).sum(axis=1)
 
 
-class Opaque(Head):
-    """A distribution that only its policy knows. The output is (log-probability of the action taken, entropy).
-
-    The Fisher matrix and the KL divergence are estimated from the actions taken.
-    """
-
-    def log_prob(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return prepared[:, 0]
-
-    def score(self, prepared: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return self.fisher_product(prepared, np.ones_like(prepared))
-
-    def entropy(self, prepared: np.ndarray) -> np.ndarray:
-        return prepared[:, 1]
-
-    def entropy_slope(self, prepared: np.ndarray) -> np.ndarray:
-        return np.ones_like(prepared) * np.array([0, 1], np.float32)
-
-    def fisher_product(self, prepared: np.ndarray, change: np.ndarray) -> np.ndarray:
-        return change * np.array([1, 0], np.float32)
-
-    def kl(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
-        log_ratio = new[:, 0] - old[:, 0]
-        return np.expm1(log_ratio) - log_ratio
+ClosedForm = Categorical | Bernoulli | Gaussian

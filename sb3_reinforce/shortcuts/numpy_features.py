@@ -10,8 +10,8 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from torch import nn
 
 from sb3_reinforce.policies.features import UserFeatures
-from sb3_reinforce.policies.network import Observations
 from sb3_reinforce.policies.normalizer import ObservationNormalizer
+from sb3_reinforce.policies.steps import Observations
 
 Features = Callable[[Observations], np.ndarray]
 FLOAT32 = np.dtype(np.float32)

@@ -1,13 +1,13 @@
-"""The fast path: stock layers evaluated and differentiated in NumPy, on the memory of the torch weights."""
+"""Stock layers evaluated and differentiated in NumPy, on the memory of the torch weights."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch as th
 from torch import nn
 
-from sb3_reinforce.policies.network import Observations, Steps
+from sb3_reinforce.estimators.networks import pieces_of
+from sb3_reinforce.policies.steps import Observations, Steps
 
 
 class Activation(NamedTuple):
@@ -31,12 +31,6 @@ def _tanh_slope(output: np.ndarray) -> np.ndarray:
 
 
 ACTIVATIONS: dict[type, Activation] = {nn.Tanh: Activation(np.tanh, _tanh_slope), nn.ReLU: Activation(_relu, _relu_slope)}
-
-
-def views_of(flat: th.Tensor, shapes: Sequence[th.Tensor]) -> list[th.Tensor]:
-    """``flat`` cut into views shaped like each of ``shapes``."""
-    pieces = flat.split([like.numel() for like in shapes])
-    return [piece.view(like.shape) for piece, like in zip(pieces, shapes, strict=True)]
 
 
 class NumpyNetwork:
@@ -73,13 +67,11 @@ class NumpyNetwork:
         ]
         self.log_std = None if self._log_std is None else self._log_std.detach().numpy()[None]
 
-    def flatten(self) -> np.ndarray:
-        """Move the parameters into one vector and return it, so that an update is a few array operations."""
-        flat = nn.utils.parameters_to_vector(self.parameters).detach()
-        for parameter, view in zip(self.parameters, views_of(flat, self.parameters), strict=True):
-            parameter.data = view
+    def move_into(self, vector: np.ndarray) -> None:
+        """Keep the parameters in ``vector``, so that an update is a few array operations."""
+        for parameter, view in zip(self.parameters, pieces_of(vector, self.parameters), strict=True):
+            parameter.data = view.copy_(parameter.detach())
         self._take_views()
-        return flat.numpy()
 
     def forward(self, observations: Observations, inputs: list[np.ndarray] | None = None) -> np.ndarray:
         """The output. Each layer's input is appended to ``inputs``, if given."""
@@ -99,7 +91,7 @@ class NumpyNetwork:
     def output(self, steps: Steps) -> np.ndarray:
         return self.forward(steps.observations)
 
-    def trace(self, steps: Steps) -> "NumpyPass":
+    def forward_pass(self, steps: Steps) -> "NumpyPass":
         return NumpyPass(self, steps)
 
 
@@ -144,6 +136,7 @@ class NumpyPass:
         return rows if len(rows) == len(slope) else rows.reshape(len(slope), -1, rows.shape[1]).sum(axis=1)
 
     def derivative(self, direction: np.ndarray) -> np.ndarray:
+        """How the output moves when the parameters move along ``direction``."""
         network = self._network
         start = 0
         change: Any = None

@@ -1,0 +1,178 @@
+"""REINFORCE with a baseline (Sutton and Barto, section 13.4)."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import Schedule
+
+from sb3_reinforce.algorithms import arguments as check
+from sb3_reinforce.algorithms.reinforce import REINFORCE
+from sb3_reinforce.estimators.baselines import Baseline, ConstantBaseline, GreedyBaseline, LeaveOneOutBaseline
+from sb3_reinforce.estimators.batch import Batch
+from sb3_reinforce.estimators.critic import StepwiseValueBaseline, ValueBaseline, fit_report
+from sb3_reinforce.estimators.returns import discounted_returns
+from sb3_reinforce.policies.steps import all_finite
+from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer, RewardHook
+
+N_CRITIC_EPOCHS = 3
+# Natural steps are few and long, so the critic must do more to keep up.
+NATURAL_N_CRITIC_EPOCHS = 8
+
+
+class BaselineREINFORCE(REINFORCE):
+    """REINFORCE with a baseline: theta += alpha sum_t gamma^t (G_t - b_t) grad ln pi(A_t | S_t).
+
+    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, ``"LinearPolicy"``, another name, or a class.
+    :param env: A Gymnasium env or its id, an SB3 ``VecEnv``, a ``gymnasium.vector.VectorEnv`` or an EnvPool.
+    :param learning_rate: The policy's, as a number or a schedule. By default it follows the network's width.
+    :param baseline: ``"value"``, a learned critic; a number; ``"leave_one_out"``; ``"greedy"``; or your own ``Baseline``.
+    :param critic_learning_rate: A number, a schedule, or ``"auto"`` for 0.1 / E[|grad v|^2].
+    :param n_critic_epochs: The critic's passes over each batch.
+    :param bootstrap_truncated: At a time limit, let the critic stand in for the missing tail. By default if gamma < 1.
+    :param group_size: This many episodes of an env share a start state. Without it, a batch is one group.
+    :param n_steps: Each env starts episodes until it has made this many steps. By default 512 are shared among the envs.
+    :param n_episodes: In place of ``n_steps``: exactly this many episodes for each env and update.
+    :param gamma: The discount factor.
+    :param normalize_advantage: True standardises against earlier batches. ``"batch"`` and ``"group"`` add bias.
+    :param discount_gradient: Multiply step t's gradient by gamma^t, as Sutton and Barto do.
+    :param reward_to_go: False judges every step by the whole episode's return, G_0.
+    :param stepwise: After a batch, update once for each step, in order, as the book's pseudocode does.
+    :param natural_gradient: Precondition by the Fisher matrix and step to a fixed KL, in place of a learning rate.
+    :param target_kl: The mean KL divergence of a natural step, as a number or a schedule.
+    :param cg_max_steps: The conjugate-gradient iterations of a natural step.
+    :param cg_damping: What a natural step adds to the Fisher matrix's diagonal.
+    :param ent_coef: The coefficient of the entropy bonus.
+    :param max_grad_norm: Actor and critic are clipped to this separately. None turns clipping off.
+    :param reward_hook: Given each finished ``Episode``, returns the rewards to learn from.
+    :param episode_step_limit: An episode that has not ended after this many steps is an error.
+    :param buffer_memory_limit: A batch that needs more bytes than this is an error.
+    :param rollout_buffer_class: A subclass of ``MonteCarloRolloutBuffer``.
+    :param rollout_buffer_kwargs: That subclass's own arguments.
+    :param use_sde: Explore with SB3's state-dependent noise (gSDE).
+    :param sde_sample_freq: Draw that noise anew every so many steps; -1 for each episode.
+    :param stats_window_size: The number of episodes behind the logged means.
+    :param tensorboard_log: A folder for TensorBoard's logs.
+    :param policy_kwargs: The policy's own arguments, such as ``net_arch`` and ``optimizer_class``.
+    :param verbose: 1 prints the logs.
+    :param seed: Seeds the weights, the actions and the env.
+    :param device: ``"auto"`` takes a GPU if there is one, except for a small stock network.
+    """
+
+    algorithm: ClassVar[str] = "BaselineREINFORCE"
+    _has_critic: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        policy: str | type[BasePolicy],
+        env: Any,
+        learning_rate: float | Schedule | None = None,
+        *,
+        baseline: str | float | Baseline = "value",
+        critic_learning_rate: float | Schedule | str | None = None,
+        n_critic_epochs: int | None = None,
+        bootstrap_truncated: bool | None = None,
+        group_size: int | None = None,
+        n_steps: int | None = None,
+        n_episodes: int | None = None,
+        gamma: float = 0.99,
+        normalize_advantage: bool | str = True,
+        discount_gradient: bool = False,
+        reward_to_go: bool = True,
+        stepwise: bool = False,
+        natural_gradient: bool = False,
+        target_kl: float | Schedule | None = None,
+        cg_max_steps: int | None = None,
+        cg_damping: float | None = None,
+        ent_coef: float = 0.0,
+        max_grad_norm: float | None = 0.15,
+        reward_hook: RewardHook | None = None,
+        episode_step_limit: int = 100_000,
+        buffer_memory_limit: int = 2**32,
+        rollout_buffer_class: type[MonteCarloRolloutBuffer] | None = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        **unknown: Any,
+    ) -> None:
+        self.baseline, self.bootstrap_truncated, self.group_size = baseline, bootstrap_truncated, group_size
+        self.critic_learning_rate, self.n_critic_epochs = critic_learning_rate, n_critic_epochs
+        super().__init__(**check.taken_by(REINFORCE, locals()), **unknown)
+        # Checked here alone: a saved model has its default rate filled in, and may be loaded with another baseline.
+        check.refuse_if(
+            critic_learning_rate is not None and not isinstance(self._resolve_baseline(), ValueBaseline),
+            f"baseline={baseline!r} has no critic. Delete critic_learning_rate.",
+        )
+
+    def compute_returns(self, batch: Batch) -> np.ndarray:
+        """As in ``REINFORCE``; but at a time limit the baseline may stand in for the rest of the episode."""
+        # At gamma 1 nothing damps a critic that is fitted to its own predictions.
+        by_default = self._baseline.estimates_values and self.gamma < 1 and self.reward_to_go
+        if not (by_default if self.bootstrap_truncated is None else self.bootstrap_truncated):
+            return super().compute_returns(batch)
+        return discounted_returns(batch.rewards, batch.episode_lengths, self.gamma, self._baseline.tail_values(batch))
+
+    def compute_advantages(self, batch: Batch) -> np.ndarray:
+        """G_t - b_t for each step. The baseline's b_t is left in ``batch.values``."""
+        if batch.greedy is not None:
+            batch.greedy.returns = self.compute_returns(batch.greedy)
+        values = np.asarray(self._baseline.predict(batch), dtype=np.float64)
+        if values.shape != (len(batch),) or not all_finite(values):
+            flaw = f"shape {values.shape}" if all_finite(values) else "a NaN or infinity, which would make the gradient NaN"
+            raise ValueError(f"The baseline must give {len(batch)} finite values, one per step. It gave {flaw}.")
+        batch.values = values
+        return batch.returns - values
+
+    def update_baseline(self, batch: Batch) -> None:
+        """Let the baseline learn from ``batch.returns``."""
+        if hasattr(batch, "values"):
+            self._report |= fit_report(batch.values, batch.returns)
+        self._baseline.fit(batch, batch.returns)
+
+    def _resolve_baseline(self) -> Baseline:
+        match self.baseline:
+            case Baseline():
+                return self.baseline
+            case "value":
+                return (StepwiseValueBaseline if self.stepwise else ValueBaseline)(self._critic)
+            case "leave_one_out":
+                return LeaveOneOutBaseline(self.reward_to_go)
+            case "greedy":
+                return GreedyBaseline(self.reward_to_go)
+        valid = check.is_number(self.baseline)
+        check.require(self, "baseline", valid, "'value', 'leave_one_out', 'greedy', a number or a Baseline object")
+        return ConstantBaseline(float(self.baseline))
+
+    def _default_critic_epochs(self) -> int:
+        return NATURAL_N_CRITIC_EPOCHS if self.natural_gradient else N_CRITIC_EPOCHS
+
+    def _check_arguments(self) -> None:
+        check.require_count(self, "n_critic_epochs", "group_size", optional=True)
+        check.require(self, "bootstrap_truncated", self.bootstrap_truncated in (None, True, False), "True, False or None")
+        super()._check_arguments()
+        no_critic = f"baseline={self.baseline!r} has no critic."
+        check.refuse_if(
+            self.bootstrap_truncated and not self._baseline.estimates_values, f"{no_critic} Delete bootstrap_truncated."
+        )
+        check.refuse_if(
+            self.bootstrap_truncated and not self.reward_to_go,
+            "With reward_to_go=False the critic predicts G_0, not what is still to come. Delete bootstrap_truncated.",
+        )
+        if self.n_critic_epochs not in (None, 1):
+            check.refuse_if(not isinstance(self._baseline, ValueBaseline), f"{no_critic} Delete n_critic_epochs.")
+            check.refuse_if(self.stepwise, "stepwise=True moves the critic once for each step. Delete n_critic_epochs.")
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        check.refuse_if(
+            isinstance(self._baseline, StepwiseValueBaseline) and self._learner.methods.shares_weights,
+            "stepwise=True needs an actor and a critic that share no weights. Unshare them.",
+        )

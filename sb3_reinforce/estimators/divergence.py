@@ -1,0 +1,72 @@
+"""How far the policy has moved at some steps: the KL divergence, and its curvature, the Fisher matrix."""
+
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_reinforce.estimators.networks import flat, pieces_of
+from sb3_reinforce.policies.catalogue import is_stock_distribution
+from sb3_reinforce.policies.methods import PolicyMethods, torch_distributions
+from sb3_reinforce.policies.steps import Steps
+
+
+class Divergence(Protocol):
+    """From the policy as it was when this was made. Every result is a sum over the steps."""
+
+    def entropy(self) -> float: ...
+
+    def kl(self) -> float: ...
+
+    def fisher_product(self, direction: np.ndarray) -> np.ndarray:
+        """F direction. Call it before the weights move."""
+
+
+class AutogradDivergence:
+    """Exact where the policy hands out a distribution that torch knows; otherwise estimated from the actions taken."""
+
+    def __init__(self, methods: PolicyMethods, parameters: list[nn.Parameter], steps: Steps) -> None:
+        self._methods, self._parameters, self._data = methods, parameters, methods.to_torch(steps)
+        with th.no_grad():
+            self._log_probs, self._entropies = methods.log_prob_and_entropy(self._data)
+            self._distributions = self._exact_distributions()
+
+    def _exact_distributions(self) -> list[th.distributions.Distribution] | None:
+        policy = self._methods.policy
+        if self._methods.recurrent or not is_stock_distribution(getattr(policy, "action_dist", None)):
+            return None
+        try:
+            distribution, _ = self._methods.distribution(self._data)
+        except (AttributeError, TypeError, RuntimeError):  # A2C never calls it, so a custom policy may have left it broken
+            return None
+        agrees = is_stock_distribution(distribution) and th.allclose(
+            distribution.log_prob(self._data.actions), self._log_probs
+        )
+        return torch_distributions(distribution) if agrees else None
+
+    def _kl(self) -> th.Tensor:
+        if self._distributions is None:
+            log_ratio = self._methods.log_prob_and_entropy(self._data)[0] - self._log_probs
+            return (log_ratio.expm1() - log_ratio).sum()
+        pairs = zip(self._distributions, torch_distributions(self._methods.distribution(self._data)[0]), strict=True)
+        return th.stack([th.distributions.kl_divergence(old, new).sum() for old, new in pairs]).sum()
+
+    def entropy(self) -> float:
+        return self._entropies.sum().item()
+
+    def kl(self) -> float:
+        with th.no_grad():
+            return self._kl().item()
+
+    @cached_property
+    def _kl_gradient(self) -> tuple[th.Tensor, ...]:
+        with self._methods.differentiating():
+            return th.autograd.grad(self._kl(), self._parameters, create_graph=True, materialize_grads=True)
+
+    def fisher_product(self, direction: np.ndarray) -> np.ndarray:
+        with th.enable_grad():
+            pairs = zip(self._kl_gradient, pieces_of(direction, self._parameters), strict=True)
+            slope = th.stack([(gradient * piece).sum() for gradient, piece in pairs]).sum()
+        return flat(th.autograd.grad(slope, self._parameters, retain_graph=True, materialize_grads=True))

@@ -1,0 +1,78 @@
+"""The actor and the critic as differentiable functions of some steps. A gradient is one flat float32 vector."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_reinforce.policies.methods import PolicyMethods
+from sb3_reinforce.policies.steps import Steps
+
+
+def flat(tensors: Sequence[th.Tensor]) -> np.ndarray:
+    pieces = [tensor.detach().to_dense().reshape(-1) for tensor in tensors]
+    return th.cat(pieces).float().cpu().numpy() if pieces else np.zeros(0, np.float32)
+
+
+def pieces_of(vector: np.ndarray, parameters: Sequence[th.Tensor]) -> list[th.Tensor]:
+    """``vector`` cut into tensors shaped like ``parameters``. On the CPU they are views of it."""
+    tensor = th.as_tensor(vector, device=parameters[0].device if parameters else "cpu")
+    pieces = tensor.split_with_sizes([like.numel() for like in parameters])
+    return [piece.view(like.shape) for piece, like in zip(pieces, parameters, strict=True)]
+
+
+class Pass(Protocol):
+    """A forward pass, which can be differentiated until the weights move."""
+
+    @property
+    def output(self) -> np.ndarray:
+        """Shape (rows, outputs). The critic's are values; the actor's two are ln pi(A | S) and the entropy."""
+
+    def gradient(self, coefficients: np.ndarray) -> np.ndarray:
+        """The gradient of ``(coefficients * output).sum()``. Last columns that would be zero may be left out."""
+
+    def row_gradients(self, coefficients: np.ndarray) -> np.ndarray:
+        """The same for each row by itself: shape (rows, weights)."""
+
+
+class Network(Protocol):
+    @property
+    def parameters(self) -> list[nn.Parameter]: ...
+
+    def output(self, steps: Steps) -> np.ndarray: ...
+
+    def forward_pass(self, steps: Steps) -> Pass: ...
+
+
+class AutogradNetwork:
+    """One of a policy's own methods."""
+
+    def __init__(self, methods: PolicyMethods, function: Callable[[Steps], th.Tensor], parameters: list[nn.Parameter]) -> None:
+        self._methods, self._function, self.parameters = methods, function, parameters
+
+    def output(self, steps: Steps) -> np.ndarray:
+        with th.no_grad():
+            return self._function(self._methods.to_torch(steps)).detach().float().cpu().numpy()
+
+    def forward_pass(self, steps: Steps) -> "AutogradPass":
+        with self._methods.differentiating():
+            return AutogradPass(self._function(self._methods.to_torch(steps)).float(), self.parameters)
+
+
+class AutogradPass:
+    def __init__(self, tensor: th.Tensor, parameters: list[nn.Parameter]) -> None:
+        self._tensor, self._parameters = tensor, parameters
+        self.output = tensor.detach().cpu().numpy()
+
+    def gradient(self, coefficients: np.ndarray) -> np.ndarray:
+        if not (self._parameters and self._tensor.requires_grad):  # everything is frozen
+            return np.zeros_like(flat(self._parameters))
+        padded = th.zeros_like(self._tensor)
+        padded[:, : coefficients.shape[1]] = th.as_tensor(coefficients)
+        return flat(th.autograd.grad(self._tensor, self._parameters, padded, retain_graph=True, materialize_grads=True))
+
+    def row_gradients(self, coefficients: np.ndarray) -> np.ndarray:
+        rows = np.arange(len(coefficients))[:, None]
+        return np.stack([self.gradient(coefficients * (rows == row)) for row in rows])

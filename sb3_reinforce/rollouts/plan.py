@@ -1,0 +1,94 @@
+"""Which episodes make a batch, from the model's arguments and from what its baseline needs."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sb3_reinforce.estimators.baselines import Baseline
+
+#: The default ``n_steps`` is this total, shared among the envs of all ranks.
+DEFAULT_BATCH_STEPS = 512
+#: With groups, the default ``n_episodes`` gives at least this many episodes over all envs.
+DEFAULT_BATCH_EPISODES = 8
+
+
+@dataclass(frozen=True)
+class Round:
+    """Each env starts episodes until it has met either quota, and always finishes the one it is in."""
+
+    n_steps: float = math.inf
+    n_episodes: float = math.inf
+    #: If given, the envs are first reset with this seed.
+    seed: int | None = None
+    group: int = 0
+    greedy: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    n_steps: int | None
+    n_episodes: int | None
+    group_size: int | None
+    baseline: Baseline
+    n_envs: int
+    n_ranks: int
+
+    @property
+    def shares_starts(self) -> bool:
+        return self.group_size is not None or self.baseline.needs_greedy_episodes
+
+    @property
+    def episodes_per_env(self) -> int | None:
+        """None if the quota is one of steps."""
+        if self.n_episodes or not (self.shares_starts or self.baseline.compares_episodes):
+            return self.n_episodes
+        size = self.group_size or 1
+        return size * math.ceil(DEFAULT_BATCH_EPISODES / (size * self.n_envs))
+
+    @property
+    def steps_per_env(self) -> int | None:
+        if self.episodes_per_env:
+            return None
+        return self.n_steps or math.ceil(DEFAULT_BATCH_STEPS / (self.n_envs * self.n_ranks))
+
+    @property
+    def nominal_size(self) -> int:
+        return self.n_envs * (self.episodes_per_env or self.steps_per_env or 0)
+
+    def rounds(self, rng: np.random.Generator) -> list[Round]:
+        if not self.shares_starts:
+            return [Round(self.steps_per_env or math.inf, self.episodes_per_env or math.inf)]
+        # Auto-reset takes no seed, so episodes that share a start are rounds of one episode after the same seeded reset.
+        # The greedy one comes first: it then cannot depend on those that it judges, even if the env ignores the seed.
+        size = self.group_size or 1
+        members = [True] * self.baseline.needs_greedy_episodes + [False] * size
+        seeds = rng.integers(2**31 - 2**20, size=(self.episodes_per_env or 0) // size).tolist()
+        return [
+            Round(n_episodes=1, seed=seed, group=group, greedy=greedy)
+            for group, seed in enumerate(seeds)
+            for greedy in members
+        ]
+
+    def check(self, env: Any, normalizes_groups: bool) -> None:
+        episodes, has_peers = self.episodes_per_env or 0, self.baseline.compares_episodes or (self.group_size or 1) > 1
+        faults = {
+            "n_episodes replaces n_steps, and both were given. Delete one.": self.n_steps and self.n_episodes,
+            "Group baselines need a fixed episode count: under n_steps an episode's length would decide how many peers "
+            "it has, which is biased. Replace n_steps with n_episodes.": self.n_steps and episodes,
+            "A group of one episode has no others to be judged against. Raise group_size or n_episodes to 2 or more.": (
+                self.baseline.compares_episodes and (self.group_size or self.n_envs * episodes) == 1
+            ),
+            f"n_episodes={self.n_episodes} must be a multiple of group_size={self.group_size}: each env plays whole groups.": (
+                episodes % (self.group_size or 1)
+            ),
+            "normalize_advantage='group' needs groups of two or more episodes. "
+            "Use BaselineREINFORCE with baseline='leave_one_out', or with group_size.": normalizes_groups and not has_peers,
+            "EnvPool cannot be reseeded, so episodes cannot share a start. Use 'leave_one_out' without group_size.": (
+                self.shares_starts and env is not None and not getattr(env.unwrapped, "seedable", True)
+            ),
+        }
+        for message, applies in faults.items():
+            if applies:
+                raise ValueError(message)

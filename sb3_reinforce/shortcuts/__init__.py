@@ -1,0 +1,1 @@
+"""Quicker ways to the same result, for exact stock types. No algorithm needs them to be understood."""

@@ -1,0 +1,93 @@
+"""Plain SGD and Adam as a few operations on one vector. ``optimizer.step()`` costs more than the rest of a small update."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch as th
+
+from sb3_reinforce.estimators.networks import pieces_of
+from sb3_reinforce.estimators.weights import Undo, Weights
+from sb3_reinforce.shortcuts.numpy_network import NumpyNetwork
+
+NOT_PLAIN = ("weight_decay", "momentum", "amsgrad", "maximize", "capturable", "differentiable", "fused")
+ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
+
+
+def _is_plain(optimizer: Any) -> bool:
+    return (
+        type(optimizer) in (th.optim.SGD, th.optim.Adam)
+        and len(optimizer.param_groups) == 1
+        and not any(map(optimizer.param_groups[0].get, NOT_PLAIN))
+        and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer))
+    )
+
+
+class FlatWeights(Weights):
+    """The weights and Adam's state become views of one array, so that torch can still read, save and step them."""
+
+    def __init__(self, network: NumpyNetwork, optimizer: th.optim.Optimizer, whose: str) -> None:
+        super().__init__(network.parameters, optimizer, whose)
+        self._group = optimizer.param_groups[0]
+        self._adam = type(optimizer) is th.optim.Adam
+        size = network.size
+        self._all = np.zeros(3 * size + len(self.parameters) if self._adam else size, np.float32)
+        self._values, self._mean, self._square, self._counts = np.split(self._all, [size, 2 * size, 3 * size])
+        self._step = np.zeros(size, np.float32)
+        network.move_into(self._values)
+        #: Each parameter's entry in ``optimizer.state``, with the views that it must still hold.
+        self._states: list[tuple[dict[str, th.Tensor], list[th.Tensor]]] = []
+        if self._adam:
+            self._adopt_state()
+
+    @staticmethod
+    def suits(network: NumpyNetwork, optimizer: th.optim.Optimizer) -> bool:
+        """Adam's counters differ once a layer has sat out some steps."""
+        counts = {float(optimizer.state.get(parameter, {}).get("step", 0)) for parameter in network.parameters}
+        return (
+            _is_plain(optimizer) and len(counts) == 1 and set(network.parameters) <= set(optimizer.param_groups[0]["params"])
+        )
+
+    def _adopt_state(self) -> None:
+        moments = [pieces_of(vector, self.parameters) for vector in (self._mean, self._square)]
+        for parameter, *views in zip(self.parameters, th.from_numpy(self._counts), *moments, strict=True):
+            state = self.optimizer.state[parameter]
+            for key, view in zip(ADAM_STATE, views, strict=True):
+                state[key] = view.copy_(state[key]) if key in state else view
+            self._states.append((state, views))
+
+    def is_current(self, optimizer: th.optim.Optimizer) -> bool:
+        # Loading a state dict replaces the groups along with the state.
+        if not (optimizer is self.optimizer and optimizer.param_groups[0] is self._group and _is_plain(optimizer)):
+            return False
+        held = set(map(id, optimizer.state.values()))
+        for state, (count, mean, square) in self._states:
+            if not (id(state) in held and state.get("step") is count and state.get("exp_avg") is mean):
+                return False
+            if state.get("exp_avg_sq") is not square:
+                return False
+        return len(set(self._counts.tolist())) <= 1
+
+    def _descend(self, gradient: np.ndarray, factor: float) -> None:
+        rate, step = float(self._group["lr"]), self._step
+        if not self._adam:
+            self._values -= np.multiply(gradient, rate * factor, out=step)
+            return
+        beta1, beta2 = self._group["betas"]
+        count = self._counts.item(0) + 1
+        self._counts.fill(count)
+        self._mean *= beta1
+        self._mean += np.multiply(gradient, factor * (1 - beta1), out=step)
+        self._square *= beta2
+        np.multiply(gradient, factor * factor * (1 - beta2), out=step)
+        self._square += np.multiply(step, gradient, out=step)
+        correction = math.sqrt(1 - beta2**count)
+        np.sqrt(self._square, out=step)
+        step += self._group["eps"] * correction
+        np.divide(self._mean, step, out=step)
+        step *= rate * correction / (1 - beta1**count)
+        self._values -= step
+
+    def snapshot(self) -> Undo:
+        saved = self._all.copy()
+        return lambda: np.copyto(self._all, saved)

@@ -1,0 +1,143 @@
+"""Which shortcuts a policy allows. Each is taken only for exact stock types, of the policy and of its distribution."""
+
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.torch_layers import MlpExtractor, NatureCNN
+from torch import nn
+
+from sb3_reinforce.policies import LinearPolicy, StateDependentStdPolicy, catalogue
+from sb3_reinforce.policies.methods import PolicyMethods
+from sb3_reinforce.policies.steps import Steps
+from sb3_reinforce.shortcuts.closed_forms import Bernoulli, Categorical, ClosedForm, Gaussian, MultiCategorical
+from sb3_reinforce.shortcuts.numpy_features import numpy_features
+from sb3_reinforce.shortcuts.numpy_network import ACTIVATIONS, Activation, NumpyNetwork
+
+
+def is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or "forward" in vars(module))
+
+
+def is_exactly_stock(policy: Any) -> bool:
+    """Whether its methods are SB3's, sb3-contrib's or ours. The modules that they call may still be the user's."""
+    return (
+        catalogue.is_stock(type(policy))
+        and not catalogue.overrides(policy)
+        and type(policy.mlp_extractor) is MlpExtractor
+        and not (is_hooked(policy) or is_hooked(policy.mlp_extractor))
+        and catalogue.is_stock_distribution(policy.action_dist)
+    )
+
+
+class StockMethods(PolicyMethods):
+    """For an exactly stock policy."""
+
+    stock = True
+
+    def to_torch(self, steps: Steps) -> Steps:
+        data = super().to_torch(steps)
+        if type(self.policy.pi_features_extractor) is NatureCNN and len(data.observations) > 1:  # a third quicker
+            data.observations = data.observations.contiguous(memory_format=th.channels_last)
+        return data
+
+
+def methods_of(policy: Any, q_net: nn.Linear | None = None) -> PolicyMethods:
+    return (StockMethods if is_exactly_stock(catalogue.uncompiled(policy)) else PolicyMethods)(policy, q_net)
+
+
+def log_std_of(policy: Any) -> th.Tensor | None:
+    """What a stock Gaussian policy appends to its last layer's output."""
+    fixed = isinstance(policy.action_space, spaces.Box) and type(policy) not in (LinearPolicy, StateDependentStdPolicy)
+    return policy.log_std if fixed else None
+
+
+def closed_form(methods: PolicyMethods) -> ClosedForm | None:
+    if not methods.stock:
+        return None
+    policy, distribution = methods.policy, methods.policy.action_dist
+    match type(distribution).__name__:
+        case "CategoricalDistribution" | "MaskableCategoricalDistribution":
+            return Categorical(distribution.action_dim, policy.min_action_prob if type(policy) is LinearPolicy else 0.0)
+        case "MultiCategoricalDistribution" | "MaskableMultiCategoricalDistribution" | "MaskableBernoulliDistribution":
+            return MultiCategorical(distribution.action_dims)
+        case "BernoulliDistribution":
+            return Bernoulli(distribution.action_dims)
+        case "DiagGaussianDistribution" if log_std_of(policy) is None:
+            return Gaussian(distribution.action_dim, policy.log_std_init)
+        case "DiagGaussianDistribution" if policy.log_std.shape == (distribution.action_dim,):
+            return Gaussian(distribution.action_dim)
+    return None
+
+
+def numpy_actor(methods: PolicyMethods) -> NumpyNetwork | None:
+    """The network whose output the closed form takes."""
+    if closed_form(methods) is None:
+        return None
+    policy = methods.policy
+    rows_per_step = spaces.flatdim(policy.action_space) if type(policy) is LinearPolicy and policy.action_features else 1
+    modules = policy.pi_features_extractor, policy.mlp_extractor.policy_net, policy.action_net
+    return _numpy_network(methods, *modules, log_std_of(policy), rows_per_step)
+
+
+def numpy_critic(methods: PolicyMethods) -> NumpyNetwork | None:
+    if not methods.stock:
+        return None
+    policy = methods.policy
+    return _numpy_network(
+        methods, policy.vf_features_extractor, policy.mlp_extractor.value_net, methods.q_net or policy.value_net
+    )
+
+
+def _numpy_network(
+    methods: PolicyMethods,
+    extractor: nn.Module,
+    hidden: nn.Module,
+    last: nn.Module,
+    log_std: Any = None,
+    rows_per_step: int = 1,
+) -> NumpyNetwork | None:
+    policy = methods.policy
+    if methods.recurrent or type(hidden) is not nn.Sequential or type(last) is not nn.Linear:
+        return None
+    if any(is_hooked(module) for part in (extractor, hidden, last) for module in part.modules()):
+        return None
+    if not all(parameter.is_cpu and parameter.dtype == th.float32 for parameter in methods.all_parameters()):
+        return None
+    layers: list[tuple[nn.Linear, Activation | None]] = []
+    for module in [*hidden, last]:
+        if type(module) is nn.Linear:
+            layers.append((module, None))
+        elif type(module) in ACTIVATIONS and layers and layers[-1][1] is None:
+            layers[-1] = (layers[-1][0], ACTIVATIONS[type(module)])
+        else:
+            return None
+    features = numpy_features(extractor, policy.observation_space, policy.normalize_images)
+    return features and NumpyNetwork(features, layers, log_std, rows_per_step)
+
+
+def can_differentiate(network: NumpyNetwork, methods: PolicyMethods) -> bool:
+    """Whether NumPy's gradient is autograd's: no weight is frozen, hooked or used twice."""
+    everything = [parameter for _, parameter in methods.policy.named_parameters(remove_duplicate=False)]
+    plain = all(parameter.requires_grad and not parameter._backward_hooks for parameter in network.parameters)
+    return plain and len(set(everything)) == len(everything)
+
+
+class Layout:
+    """Notices when a module, hook, method or distribution is added or replaced, or a weight moves in memory."""
+
+    def __init__(self, policy: Any, q_net: nn.Module | None = None) -> None:
+        self._policy = policy
+        modules = [*policy.modules(), *([] if q_net is None else [q_net])]
+        self._tables = [table for m in modules for table in (m._modules, m._forward_hooks, m._forward_pre_hooks)]
+        self._copies = [table.copy() for table in self._tables]
+        self._tensor_tables = [table for m in modules for table in (m._parameters, m._buffers) if table]
+        self._attributes = vars(catalogue.uncompiled(policy))
+        self._marks = self._current_marks()
+
+    def _current_marks(self) -> list[Any]:
+        addresses = [tensor.data_ptr() for table in self._tensor_tables for tensor in table.values() if tensor is not None]
+        return [addresses, len(self._attributes), self._attributes.get("action_dist")]
+
+    def describes(self, policy: Any) -> bool:
+        return policy is self._policy and self._tables == self._copies and self._marks == self._current_marks()
