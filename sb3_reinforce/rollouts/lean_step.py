@@ -9,12 +9,13 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_reinforce.policies.network import Observations, map_observations
+from sb3_reinforce.rollouts.rewards import NUMBERS, RewardSlots, flat_rewards, one_reward
 from sb3_reinforce.rollouts.vector_env import GymVectorAdapter
 
 #: Like ``VecEnv.step``, but the arrays that it returns are the caller's to keep.
 Stepper = Callable[[np.ndarray], tuple[Observations, np.ndarray, np.ndarray, Any]]
 
-IMMUTABLE = frozenset({int, float, bool, str, type(None), np.float64, np.float32, np.int64, np.int32, np.bool_})
+IMMUTABLE = NUMBERS | {str, type(None)}
 
 
 def _detached(value: Any) -> Any:
@@ -33,38 +34,45 @@ def make_stepper(env: VecEnv) -> Stepper:
 
     if isinstance(env, GymVectorAdapter):  # it has copied already
         return env.step
+    if isinstance(core := env.unwrapped, DummyVecEnv):
+        core.buf_rews = core.buf_rews.view(RewardSlots)
 
     def step(actions: np.ndarray) -> tuple[Observations, np.ndarray, np.ndarray, Any]:
         observations, rewards, dones, infos = env.step(actions)
         # Some envs, VecFrameStack among them, write the next step into the same arrays.
-        return map_observations(np.array, observations), np.array(rewards, np.float32), np.array(dones, bool), infos
+        rewards = flat_rewards(np.array(rewards, np.float32), env.num_envs)
+        return map_observations(np.array, observations), rewards, np.array(dones, bool), infos
 
     return step
 
 
 def _dummy_stepper(vec_env: DummyVecEnv) -> Stepper:
-    """What ``DummyVecEnv.step`` returns, less its deep copies, which are two thirds of a CartPole step."""
-    envs, n_envs, reset_infos = list(enumerate(vec_env.envs)), vec_env.num_envs, vec_env.reset_infos
+    """What ``DummyVecEnv.step`` does, less its deep copies, which are two thirds of a CartPole step."""
+    envs, reset_infos = list(enumerate(vec_env.envs)), vec_env.reset_infos
     keyed = isinstance(vec_env.observation_space, spaces.Dict)
     buffers: Any = vec_env.buf_obs
     array = None if keyed else buffers[None]
-    empty, zeros, float32 = np.empty, np.zeros, np.dtype(np.float32)
+    # Callbacks read these. The caller gets copies, as the next step overwrites them.
+    rewards, dones, infos = np.asarray(vec_env.buf_rews), vec_env.buf_dones, vec_env.buf_infos
 
     def step(actions: np.ndarray) -> tuple[Observations, np.ndarray, np.ndarray, Any]:
-        rewards, dones, infos = empty(n_envs, float32), zeros(n_envs, bool), []
+        vec_env.actions = actions
         for index, env in envs:
-            observation, rewards[index], terminated, truncated, info = env.step(actions[index])
-            info = _detached(info) if info else {}
+            observation, reward, terminated, truncated, info = env.step(actions[index])
+            rewards[index] = reward if type(reward) in NUMBERS else one_reward(reward)
+            infos[index] = info = _detached(info) if info else {}
             info["TimeLimit.truncated"] = truncated and not terminated
             if terminated or truncated:
                 dones[index] = True
                 info["terminal_observation"] = _detached(observation)
                 observation, reset_infos[index] = env.reset()
-            infos.append(info)
+            else:
+                dones[index] = False
             if array is None:
                 vec_env._save_obs(index, observation)
             else:
                 array[index] = observation
-        return (map_observations(np.array, buffers) if array is None else array.copy()), rewards, dones, infos
+        observations = map_observations(np.array, buffers) if array is None else array.copy()
+        return observations, rewards.copy(), dones.copy(), infos.copy()
 
     return step

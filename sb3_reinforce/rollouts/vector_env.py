@@ -6,58 +6,38 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+import torch as th
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
 
-from sb3_reinforce.policies.network import Observations, map_observations, take
+from sb3_reinforce.policies.network import Observations, map_observations
+from sb3_reinforce.rollouts.rewards import RewardSlots, flat_rewards, make_monitors_lenient
+from sb3_reinforce.rollouts.vector_infos import Endings, Infos, to_numpy
 
 
-def _info_of(infos: dict[str, Any] | list[dict[str, Any]], index: int) -> dict[str, Any]:
-    """One env's entries of a dict of arrays, in which ``_key`` says who has ``key``."""
-    if isinstance(infos, list):  # from DictInfoToList
-        return dict(infos[index])
-    return {
-        key: _info_of(value, index) if isinstance(value, dict) else value[index] if np.ndim(value) else value
-        for key, value in infos.items()
-        if not (key.startswith("_") and key[1:] in infos) and (f"_{key}" not in infos or infos[f"_{key}"][index])
-    }
+def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
+    # Gymnasium's vectorisers share one metadata dict among all envs of a class, so their own attribute comes first.
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    if mode is None:
+        raise ValueError(
+            f"{type(env.unwrapped).__name__} does not say when it resets a finished env. Give it metadata = "
+            "{'autoreset_mode': gymnasium.vector.AutoresetMode.SAME_STEP} if the step that ends an episode returns the "
+            "next one's first observation, or NEXT_STEP if the step after it does. "
+            "With SuperSuit, pass base_class='stable_baselines3'."
+        )
+    return AutoresetMode(mode)
 
 
-class _Infos(Sequence[dict[str, Any]]):
-    """SB3's list of dicts. Each is built when first read: with hundreds of envs, building all costs more than the step."""
-
-    def __init__(self, raw: dict[str, Any], n_envs: int, endings: tuple[Any, ...] | None) -> None:
-        self._raw, self._endings = raw, endings
-        self._built: list[Any] = [None] * n_envs
-
-    def __len__(self) -> int:
-        return len(self._built)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return [self[one] for one in range(len(self))[index]]
-        if self._built[index] is None:
-            self._built[index] = self._build(index)
-        return self._built[index]
-
-    def _build(self, index: int) -> dict[str, Any]:
-        info = _info_of(self._raw, index) if self._raw else {}
-        info["TimeLimit.truncated"] = False
-        if self._endings is not None:
-            dones, terminated, observations, scores, lengths, seconds = self._endings
-            if dones[index]:
-                info.update(info.pop("final_info", ()))
-                final = info.pop("final_obs") if "final_obs" in info else take(observations, index)
-                # A row kept as a view would keep every env's observation alive.
-                info["terminal_observation"] = map_observations(np.array, final)
-                info["TimeLimit.truncated"] = not terminated[index]
-                info.setdefault("episode", {"r": scores.item(index), "l": lengths.item(index), "t": seconds})
-        return info
+def _recorders(env: VectorEnv) -> list[RecordEpisodeStatistics]:
+    if not isinstance(env, VectorWrapper):
+        return []
+    return [env, *_recorders(env.env)] if isinstance(env, RecordEpisodeStatistics) else _recorders(env.env)
 
 
 class GymVectorAdapter(VecEnv):
-    """It also does ``Monitor``'s job.
+    """It also does ``Monitor``'s job, unless each env has a monitor of its own.
 
     In next-step mode, an env that has finished spends its next step resetting. ``idle`` marks those envs before that
     step, and the collectors leave it out of every episode and trace.
@@ -65,14 +45,28 @@ class GymVectorAdapter(VecEnv):
 
     def __init__(self, env: VectorEnv) -> None:
         self.vector_env = env
+        core: Any = env.unwrapped
         #: EnvPool fixes its seeds when it is made.
-        self.seedable = not hasattr(env.unwrapped, "all_env_ids")
-        if not self.seedable and env.unwrapped.config["batch_size"] != env.num_envs:  # type: ignore[attr-defined]
-            raise ValueError("EnvPool's asynchronous mode is not supported. Make the pool without batch_size.")
-        # Gymnasium's vectorisers share one metadata dict among all envs of a class, so their own attribute comes first.
-        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self._mode = AutoresetMode(mode)
+        self.seedable = not hasattr(core, "all_env_ids")
+        settings = vars(core) if self.seedable else core.config
+        if hasattr(core, "recv") and settings.get("batch_size", env.num_envs) != env.num_envs:
+            raise ValueError("This env is asynchronous: each step answers for only some envs. Make it without batch_size.")
+        self._mode, self._recorders = _autoreset_mode(env), _recorders(env)
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
+        if isinstance(core, SyncVectorEnv):
+            core._rewards = core._rewards.view(RewardSlots)
+            for one in core.envs:
+                make_monitors_lenient(one)
+        # A monitor inside the env knows a lost life from a lost game. The second kind is Gymnasium's.
+        self._monitored = self.has_attr("get_episode_rewards") or (
+            self.has_attr("_stats_key") and "episode" in self.get_attr("_stats_key")
+        )
+        # Without shared memory, a worker's reset() leaves its autoreset due. The env keeps the list: it may outlive us.
+        self._due: np.ndarray | None = None
+        if isinstance(core, AsyncVectorEnv) and not core.shared_memory and self._mode is AutoresetMode.NEXT_STEP:
+            self._due = vars(core).setdefault("_autoresets_due", np.zeros(env.num_envs, dtype=bool))
+        #: Where the env keeps its tensors, if it deals in those.
+        self._device: th.device | None = None
         self._began = time.time()
         self._clear_episodes()
 
@@ -82,32 +76,66 @@ class GymVectorAdapter(VecEnv):
         self._lengths = np.zeros(self.num_envs, dtype=np.int64)
 
     def reset(self) -> Observations:
-        seed = self._seeds[0] if self.seedable else None
-        observations, infos = self.vector_env.reset(seed=seed, options=self._options[0] or None)
-        self.reset_infos = _Infos(infos, self.num_envs, None)  # type: ignore[assignment]
+        core: Any = self.vector_env.unwrapped
+        seed = int(self._seeds[0]) if self.seedable and self._seeds[0] is not None else None
+        shared = not any(self._options) or all(options is self._options[0] for options in self._options)
+        if not (shared or isinstance(core, SyncVectorEnv | AsyncVectorEnv)):
+            raise ValueError(f"{type(core).__name__} takes the same options for all envs. Give set_options() one dict.")
+        for index in () if self._due is None else np.flatnonzero(self._due).tolist():
+            core.parent_pipes[index].send(("step", None))  # which only resets
+            if not core.parent_pipes[index].recv()[1]:
+                raise RuntimeError(f"Env {index} failed to reset:\n{core.error_queue.get()[-1]}")
+            self._due[index] = False  # type: ignore[index]
+        observations, infos = self.vector_env.reset(seed=seed, options=(self._options[0] or None) if shared else None)
+        self.reset_infos = Infos(infos, self.num_envs) if shared else Infos(infos, self.num_envs)[:]  # type: ignore[assignment]
+        for index, options in enumerate(() if shared else self._options):
+            if options:
+                mask = np.arange(self.num_envs) == index
+                observations, infos = self.vector_env.reset(seed=seed, options={**options, "reset_mask": mask})
+                self.reset_infos[index] = Infos(infos, self.num_envs)[index]
         self._reset_seeds()
         self._reset_options()
         self._clear_episodes()
-        return map_observations(np.array, observations)
+        first = next(iter(observations.values())) if isinstance(observations, dict) else observations
+        self._device = first.device if isinstance(first, th.Tensor) else None
+        return map_observations(to_numpy, observations)
 
     def step_async(self, actions: np.ndarray) -> None:
-        self._actions = actions
+        self._actions = actions if self._device is None else th.tensor(actions, device=self._device)
 
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, terminated, truncated, infos = self.vector_env.step(self._actions)
-        observations, rewards = map_observations(np.array, observations), np.array(rewards)
+        copy: Any = np.array
+        if self._device is not None:
+            copy, terminated, truncated = to_numpy, to_numpy(terminated), to_numpy(truncated)
+        observations, rewards = map_observations(copy, observations), flat_rewards(copy(rewards), self.num_envs)
         dones = np.logical_or(terminated, truncated)
         self._scores += rewards
         self._lengths += 1 if self.idle is None else ~self.idle
+        if self._due is not None:
+            self._due[:] = dones
         self.idle = endings = None
         if np.count_nonzero(dones):
-            endings = (dones, np.array(terminated), observations, self._scores, self._lengths, time.time() - self._began)
+            finals = None if self._mode is AutoresetMode.SAME_STEP else observations
+            scores = None if self._monitored else self._scores
+            endings = Endings(dones, np.array(terminated), finals, scores, self._lengths, time.time() - self._began)
             self._scores, self._lengths = np.where(dones, 0.0, self._scores), self._lengths * ~dones
             if self._mode is AutoresetMode.NEXT_STEP:
                 self.idle = dones
-            elif self._mode is AutoresetMode.DISABLED:
-                observations = map_observations(np.array, self.vector_env.reset(options={"reset_mask": dones})[0])
-        return observations, rewards.astype(np.float32, copy=False), dones, _Infos(infos, self.num_envs, endings)  # type: ignore[return-value]
+            else:
+                observations = self._restart(dones, observations)
+        return observations, rewards.astype(np.float32, copy=False), dones, Infos(infos, self.num_envs, endings)  # type: ignore[return-value]
+
+    def _restart(self, dones: np.ndarray, observations: Observations) -> Observations:
+        """The observations once the finished envs have begun again, in the modes that spend no step on it."""
+        # RecordEpisodeStatistics clears every env's count at a partial reset, and in Gymnasium 1.1 skips a first step.
+        counts = [(np.where(dones, 0.0, one.episode_returns), one.episode_lengths * ~dones) for one in self._recorders]
+        if self._mode is AutoresetMode.DISABLED:
+            observations = map_observations(to_numpy, self.vector_env.reset(options={"reset_mask": dones})[0])
+        for recorder, count in zip(self._recorders, counts, strict=True):
+            recorder.episode_returns, recorder.episode_lengths = count
+            recorder.prev_dones = np.zeros_like(dones)
+        return observations
 
     def close(self) -> None:
         self.vector_env.close()
