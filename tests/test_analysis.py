@@ -1,15 +1,21 @@
+import random
+
 import gymnasium as gym
 import joblib
 import numpy as np
 import pytest
 import torch as th
+from gymnasium.envs.toy_text import FrozenLakeEnv
 from hypothesis import given
 from hypothesis import strategies as st
+from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3 import A2C
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormalize
 
 from sb3_reinforce import REINFORCE, ActorCritic, BaselineREINFORCE, analysis
-from tests.helpers import randomise, textbook, wander, whole_state
+from tests.helpers import quick, randomise, textbook, wander, weights, whole_state
 
 CLIFF, TAXI = (next(name for name in gym.registry if name.startswith(f"{kind}-v")) for kind in ("CliffWalking", "Taxi"))
 
@@ -61,17 +67,101 @@ def test_exact_values_agree_with_value_iteration():
     np.testing.assert_allclose(analysis.exact_values(model), v, atol=1e-6)
 
 
+class Tenfold(gym.Wrapper):
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, 10 * reward, *rest
+
+
+class TenfoldVecEnv(DummyVecEnv):
+    def step_wait(self):
+        observations, rewards, *rest = super().step_wait()
+        return observations, 10 * rewards, *rest
+
+
+class CostlyLake(FrozenLakeEnv):
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward - 1, *rest
+
+
+class Shifted(ActorCriticPolicy):
+    def forward(self, obs, deterministic=False):
+        return super().forward(obs + 1, deterministic)
+
+
+def plain_corridor():
+    return gym.make("ShortCorridor-v0")
+
+
+def masked_lake():
+    return ActionMasker(gym.make("FrozenLake-v1"), lambda _: [False, True, True, False])
+
+
+def shifted():
+    randomise((model := REINFORCE(Shifted, "ShortCorridor-v0")).policy, 0.2)
+    return model
+
+
 @pytest.mark.parametrize(
     ("model", "message"),
     [
         (lambda: REINFORCE("MlpPolicy", "CartPole-v1"), "transition table"),
         (lambda: REINFORCE("MlpPolicy", gym.wrappers.TransformReward(gym.make("FrozenLake-v1"), abs)), "TransformReward"),
         (lambda: corridor(0.5, env="ShortCorridorContinuing-v0"), "never end"),
+        (lambda: corridor(0.5, env=Tenfold(plain_corridor())), "Tenfold"),
+        (lambda: corridor(0.5, env=DummyVecEnv([plain_corridor, lambda: Tenfold(plain_corridor())])), "Tenfold"),
+        (lambda: corridor(0.5, env=TenfoldVecEnv([plain_corridor])), "TenfoldVecEnv"),
+        (lambda: corridor(0.5, reward_hook=lambda episode: 10 * episode.rewards), "reward_hook"),
+        (lambda: REINFORCE("MaskableMlpPolicy", masked_lake()), "masked"),
+        (lambda: REINFORCE("MlpPolicy", CostlyLake()), "CostlyLake"),
+        (lambda: REINFORCE("MlpPolicy", DummyVecEnv([FrozenLakeEnv, lambda: FrozenLakeEnv(is_slippery=False)])), "different"),
+        (shifted, "forward"),
     ],
 )
 def test_what_has_no_exact_value_is_refused(model, message):
     with pytest.raises(ValueError, match=message):
         analysis.exact_values(model())
+
+
+def test_wrappers_that_only_watch_leave_the_exact_score():
+    def make():
+        return ActionMasker(gym.wrappers.RecordEpisodeStatistics(plain_corridor()), lambda _: [True, False])
+
+    for env in (VecMonitor(DummyVecEnv([make] * 2)), make_vec_env(make, 2)):  # this policy ignores masks
+        assert analysis.exact_score(corridor(0.5, env=env)) == pytest.approx(-12)
+
+
+def test_the_report_claims_no_bias_against_the_wrong_rewards():
+    for settings in (dict(env=Tenfold(plain_corridor())), dict(reward_hook=lambda episode: 10 * episode.rewards)):
+        assert analysis.gradient_report(corridor(0.3, **settings), 2).exact is None
+
+
+@pytest.mark.parametrize("steps_before", [0, 100])
+def test_training_goes_on_as_if_there_had_been_no_report(steps_before):
+    outcomes = []
+    for report in (False, True):
+        model = quick(REINFORCE, env="CartPole-v1")
+        if steps_before:
+            model.learn(steps_before)
+        random.random(), np.random.random(), th.rand(1)
+        if report:
+            analysis.gradient_report(model, 2)
+        outcomes.append((random.random(), np.random.random(), th.rand(1).item(), weights(model.learn(100))))
+    np.testing.assert_equal(*outcomes)
+
+
+def test_the_report_rewinds_no_generator_that_an_env_seeds_for_itself():
+    model = quick(REINFORCE)  # Wander draws observations from its space's generator
+    seen = []
+
+    def note(names, _):
+        seen.append(names["new_obs"].tobytes())
+        return True
+
+    analysis.gradient_report(model.learn(600, note), 2)
+    model.learn(100, note)
+    assert len(set(seen)) == len(seen)
 
 
 def test_the_report_shows_what_a_baseline_buys_and_no_bias():
@@ -138,6 +228,26 @@ def test_recorders_see_the_episodes_that_the_model_counts(algorithm, tmp_path):
     for recorder in recorders:
         assert recorder.run.scores.tolist() == [episode["r"] for episode in model.ep_info_buffer]
         assert np.all(np.diff(recorder.run.steps) >= 0)
+
+
+@pytest.mark.parametrize("algorithm", [REINFORCE, ActorCritic, A2C])
+def test_a_recorder_resumes_after_ctrl_c_and_misses_only_the_runs_it_was_left_out_of(algorithm):
+    class Interrupted(gym.Wrapper):
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            if self.steps in (50, 100):
+                raise KeyboardInterrupt
+            return super().step(action)
+
+    model, recorder = quick(algorithm, env=Interrupted(wander().envs[0]), stats_window_size=1000), analysis.EpisodeRecorder()
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            model.learn(1000, recorder, reset_num_timesteps=False)
+    scores = [episode["r"] for episode in model.ep_info_buffer]
+    model.learn(40, reset_num_timesteps=False)
+    assert recorder.run.scores.tolist() == scores and 15 < len(scores) < len(model.ep_info_buffer)
 
 
 def test_side_by_side_runs_are_each_the_books_loop(monkeypatch):

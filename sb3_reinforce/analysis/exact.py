@@ -12,36 +12,65 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch as th
-from gymnasium import spaces
+from gymnasium import spaces, wrappers
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecCheckNan, VecEnv, VecEnvWrapper, VecMonitor, VecVideoRecorder
 
 # The solves are dense: this many states take 800 MB.
 MAX_STATES = 10_000
-REWRITING_WRAPPERS = (gym.ObservationWrapper, gym.ActionWrapper, gym.RewardWrapper, VecEnvWrapper)
+#: Layers that only watch, or cut episodes short. A subclass is as harmless if it overrides none of ``PLAYING_METHODS``.
+HARMLESS = (
+    *(gym.Wrapper, wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, wrappers.RecordEpisodeStatistics),
+    *(wrappers.RecordVideo, wrappers.RenderCollection, wrappers.HumanRendering),
+    *(Monitor, DummyVecEnv, VecMonitor, VecCheckNan, VecVideoRecorder),
+)
+PLAYING_METHODS = ("step", "step_async", "step_wait", "reset")
+#: Where the envs live whose ``step`` is known to follow their table.
+TABULAR_MODULES = ("gymnasium.envs.toy_text.", "sb3_reinforce.envs.")
 
 
 class NoTableError(ValueError):
     """The env is not one whose exact values can be computed."""
 
 
-def _core(env: Any) -> Any:
-    """The env under its wrappers, none of which may change what the table says."""
-    env = gym.make(env) if isinstance(env, str) else env
-    while True:
-        if isinstance(env, REWRITING_WRAPPERS):
+def _plays_as(env: Any, kind: type) -> bool:
+    """Whether ``env`` is a ``kind`` that steps and resets by that class's own methods."""
+    names = [name for name in PLAYING_METHODS if hasattr(kind, name)]
+    return isinstance(env, kind) and all(
+        getattr(getattr(env, name), "__func__", None) is getattr(kind, name) for name in names
+    )
+
+
+def _core(env: Any, maskable: bool) -> Any:
+    """The env under its wrappers. Whatever is not known to leave the table true is refused."""
+    if maskable and not isinstance(env, VecEnv) and hasattr(env, "action_masks"):
+        raise NoTableError("The transition table does not say which actions are masked. Use an unmasked policy.")
+    if isinstance(env, gym.Wrapper | VecEnvWrapper | DummyVecEnv):
+        our_monitor = isinstance(env, Monitor) and type(env).__module__.startswith("sb3_reinforce.")
+        if not any(_plays_as(env, kind) for kind in (*HARMLESS, *[type(env)] * our_monitor)):
             raise NoTableError(f"{type(env).__name__} may change what the transition table says. Pass env= without it.")
-        if isinstance(env, VecEnv) and hasattr(env, "envs"):
-            env = env.envs[0]
-        elif isinstance(env, gym.Wrapper):
-            env = env.env
-        elif hasattr(env, "P") and hasattr(env, "initial_state_distrib") and len(env.P) <= MAX_STATES:
-            return env
-        else:
-            raise NoTableError(
-                f"Exact values need an env with a transition table P, of at most {MAX_STATES:,} states, and an "
-                f"initial_state_distrib. {env} is not one. Pass env=, such as FrozenLake-v1 or ShortCorridor-v0."
-            )
+        if not isinstance(env, DummyVecEnv):
+            return _core(env.env if isinstance(env, gym.Wrapper) else env.venv, maskable)
+        first, *others = (_core(one, maskable) for one in env.envs)
+        if any(
+            one.P != first.P or not np.array_equal(one.initial_state_distrib, first.initial_state_distrib) for one in others
+        ):
+            raise NoTableError("The envs have different transition tables. Pass one of them as env=.")
+        return first
+    if not (hasattr(env, "P") and hasattr(env, "initial_state_distrib") and len(env.P) <= MAX_STATES):
+        raise NoTableError(
+            f"Exact values need an env with a transition table P, of at most {MAX_STATES:,} states, and an "
+            f"initial_state_distrib. {env} is not one. Pass env=, such as FrozenLake-v1 or ShortCorridor-v0."
+        )
+    # An env with a table of its own vouches for it. One that inherits a table and plays otherwise does not.
+    stock = next((kind for kind in type(env).__mro__ if kind.__module__.startswith(TABULAR_MODULES)), None)
+    if (stock and not _plays_as(env, stock)) or getattr(env, "fickle_passenger", False):
+        raise NoTableError(
+            f"{type(env).__name__} may not follow its transition table: it has its own step() or reset(), or a fickle "
+            "passenger. Pass env= without that."
+        )
+    return env
 
 
 @dataclass
@@ -59,23 +88,28 @@ class _Chain:
     policy: th.Tensor
 
     @classmethod
-    def of(cls, model: BaseAlgorithm, env: Any) -> "_Chain":
-        core = _core(model.get_env() if env is None else env)
+    def of(cls, model: BaseAlgorithm, env: Any, needs_rewards: bool = True) -> "_Chain":
+        if needs_rewards and getattr(model, "reward_hook", None) is not None:
+            raise NoTableError("The transition table does not hold the reward_hook's rewards. Set model.reward_hook = None.")
+        env = model.get_env() if env is None else gym.make(env) if isinstance(env, str) else env
+        core = _core(env, hasattr(getattr(model.policy, "action_dist", None), "apply_masking"))
         if not isinstance(model.action_space, spaces.Discrete) or hasattr(model.policy, "lstm_actor"):
             raise NoTableError("Exact values need Discrete actions and a policy without memory.")
         if core.observation_space != model.observation_space or core.action_space != model.action_space:
             raise NoTableError(f"The spaces of {core} are not the model's. Pass the env that it was made for.")
-        if hasattr(core, "action_masks") and hasattr(model.policy.action_dist, "apply_masking"):
-            raise NoTableError("The transition table does not say which actions are masked. Use an unmasked policy.")
         n_states = len(core.P)
         entries = [(s, a, *outcome) for s in range(n_states) for a in range(len(core.P[s])) for outcome in core.P[s][a]]
         states, actions, chances, successors, rewards, ended = map(np.array, zip(*entries, strict=True))
         observations = np.array([getattr(core, "observation_of", int)(state) for state in range(n_states)])
         policy: Any = model.policy
         policy.set_training_mode(False)
+        tensor = policy.obs_to_tensor(observations)[0]
         with th.enable_grad():
-            logits = policy.get_distribution(policy.obs_to_tensor(observations)[0]).distribution.logits
-            pi = logits.cpu().double().softmax(dim=1)
+            pi = policy.get_distribution(tensor).distribution.logits.cpu().double().softmax(dim=1)
+        with th.no_grad():
+            greedy, _, log_prob = (part.cpu() for part in policy(tensor, deterministic=True))
+        if not th.allclose(pi[th.arange(n_states), greedy], log_prob.double().exp(), atol=1e-4):
+            raise NoTableError("The policy's forward() does not act by its get_distribution(). Override that to match.")
         start = np.asarray(core.initial_state_distrib, dtype=np.float64)
         return cls(states, actions, chances, successors, rewards, ~ended.astype(bool), start, pi)
 
@@ -113,7 +147,7 @@ def exact_values(model: BaseAlgorithm, env: Any = None, gamma: float | None = No
 
 def state_visitation(model: BaseAlgorithm, env: Any = None, gamma: float | None = None) -> np.ndarray:
     """eta(s) = sum_k gamma^k Pr(S_k = s). Divided by its sum, it is the on-policy distribution mu."""
-    return _Chain.of(model, env).solve(_gamma(model, gamma))[1]
+    return _Chain.of(model, env, needs_rewards=False).solve(_gamma(model, gamma))[1]
 
 
 def exact_score(model: BaseAlgorithm, env: Any = None, gamma: float | None = None) -> float:

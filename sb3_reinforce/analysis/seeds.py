@@ -39,14 +39,15 @@ class Run:
 
 
 class _ReportingDeque(deque[dict[str, Any]]):
-    """A model's ``ep_info_buffer`` that tells of each entry. It is saved as a plain deque."""
+    """A model's ``ep_info_buffer`` that tells recorders of each entry. It is saved as a plain deque."""
 
-    report: Callable[[dict[str, Any]], None]
+    listeners: set[Callable[[dict[str, Any]], None]]
 
     def extend(self, episodes: Iterable[dict[str, Any]]) -> None:
         for episode in episodes:
             self.append(episode)
-            self.report(episode)
+            for listener in self.listeners:
+                listener(episode)
 
     def __reduce__(self) -> Any:
         return deque, (list(self), self.maxlen)
@@ -75,14 +76,16 @@ class EpisodeRecorder(BaseCallback):
         # The step's infos will not do: they also hold the episodes that a Monte-Carlo class drops.
         buffer = self.model.ep_info_buffer
         assert buffer is not None
-        self._original = buffer
-        self.model.ep_info_buffer = reporting = _ReportingDeque(buffer, buffer.maxlen)
-        reporting.report = self._record
+        if not isinstance(buffer, _ReportingDeque):
+            self.model.ep_info_buffer = buffer = _ReportingDeque(buffer, buffer.maxlen)
+            buffer.listeners = set()
+        buffer.listeners.add(self._record)
+        # Ctrl-C leaves us listening, so this tells our own call of learn() from a later one.
+        self._call = self.model.start_time
         self._began = time.perf_counter() - (self._rows[-1][2] if self._rows else 0.0)
 
     def _record(self, episode: dict[str, Any]) -> None:
-        self._original.extend([episode])  # which may be another recorder's
-        if not self._carry_on:
+        if not self._carry_on or self.model.start_time != self._call:
             return
         self._rows.append((float(episode["r"]), self.model.num_timesteps, time.perf_counter() - self._began))
         self._recent.append(self._rows[-1][0])
@@ -95,7 +98,8 @@ class EpisodeRecorder(BaseCallback):
         return self._carry_on
 
     def _on_training_end(self) -> None:
-        self.model.ep_info_buffer = deque(self._original, self._original.maxlen)
+        if (buffer := self.model.ep_info_buffer) is not None:
+            self.model.ep_info_buffer = deque(buffer, buffer.maxlen)
 
 
 def _run_one(make_model: Callable[[int], BaseAlgorithm], seed: int, total_timesteps: int, stops: dict[str, Any]) -> Run:

@@ -1,12 +1,14 @@
 """The bias and variance of a model's gradient estimate, at fixed weights."""
 
 import io
+import random
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch as th
 
 from sb3_reinforce.analysis.exact import NoTableError, exact_gradient
 
@@ -62,23 +64,59 @@ def gradient_report(model: Any, n_batches: int = 1000, warmup_batches: int = 0, 
     """Sample the gradient that a Monte-Carlo model would follow. It works on a copy, so the model learns nothing.
 
     :param warmup_batches: First fit the copy's baseline on this many batches. An untrained critic buys nothing.
-    :param env: Where to play; by default the model's env, which it resets before it next learns.
+    :param env: Where to play; by default the model's env, which it resets before it next learns. Only an id is seeded.
     """
     if not hasattr(model, "estimate_gradient"):
         raise TypeError(f"{type(model).__name__} has no batch gradient. Pass a Monte-Carlo model, such as REINFORCE.")
     if n_batches < 2:
         raise ValueError(f"A variance needs n_batches of at least 2, not {n_batches}.")
-    if env is None and (env := model.get_env()) is not None:
-        model.set_env(env)
+    if not isinstance(env, str) and model.get_env() is not None:  # another object may still hold the model's envs
+        model.set_env(model.get_env())
     saved = io.BytesIO()
     model.save(saved)
-    copy = type(model).load(saved, env=env, device=model.device)
-    if copy.normalize_advantage is True and not copy.running_statistics:  # or every batch would be a first batch
-        warmup_batches = max(warmup_batches, MIN_WARMUP)
-    with _frozen(copy.get_vec_normalize_env()):
+    with ExitStack() as stack:
+        seeded = model.seed is not None
+        if seeded:
+            stack.enter_context(_global_generators_kept())
+        copy = type(model).load(saved, env=model.get_env() if env is None else env, device=model.device, seed=None)
+        if seeded and copy.env is not None:
+            stack.enter_context(_env_generators_kept(copy.env))
+            # Seeding an env that is in use would rewind generators that we cannot put back.
+            played, copy.env = copy.env, copy.env if isinstance(env, str) else None
+            copy.set_random_seed(model.seed)
+            copy.env = played
+        stack.enter_context(_frozen(copy.get_vec_normalize_env()))
+        if copy.normalize_advantage is True and not copy.running_statistics:  # or every batch would be a first batch
+            warmup_batches = max(warmup_batches, MIN_WARMUP)
         for _ in range(warmup_batches):
             copy.estimate_gradient(fit_baseline=True)
         return _sample(copy, n_batches)
+
+
+@contextmanager
+def _global_generators_kept() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    with th.random.fork_rng(range(th.cuda.device_count() if th.cuda.is_initialized() else 0)):
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+
+
+@contextmanager
+def _env_generators_kept(env: Any) -> Iterator[None]:
+    """Each ``np_random`` in this process, and a seed that awaits the next reset. Any other generator just moves on."""
+    seed, states = getattr(env.unwrapped, "_seeds", [None])[0], []
+    with suppress(AttributeError):
+        states = [(one.bit_generator, one.bit_generator.state) for one in env.get_attr("np_random")]
+    try:
+        yield
+    finally:
+        for bit_generator, state in states:
+            bit_generator.state = state
+        if seed is not None:
+            env.seed(seed)
 
 
 @contextmanager
