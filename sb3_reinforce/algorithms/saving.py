@@ -1,5 +1,6 @@
 """Writing a zip without risk to the one before it, and checking one before it is opened."""
 
+import errno
 import io
 import json
 import os
@@ -7,6 +8,7 @@ import shutil
 import uuid
 import zipfile
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,24 +20,55 @@ FORMAT_VERSION = 1
 
 
 def write_safely(path: Any, content: io.BytesIO) -> None:
-    """Write to an open file; or to a path, by replacing what is there only once the new file is whole."""
+    """Write to an open file; or to a path, where a failure leaves any earlier file whole, with its mode and owner."""
     if not isinstance(path, str | os.PathLike):
         open_path(path, "w").write(content.getbuffer())
         return
     target = Path(path)
     target = (target if target.suffix else target.with_name(f"{target.name}.zip")).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
+    if not target.is_file():
+        return _replace(target, content.getvalue())
+    # A rename would not ask the file's permission, and root is never asked.
+    if not target.stat().st_mode & 0o222:
+        raise PermissionError(errno.EACCES, "The file is read-only. Make it writable, or save under another name", str(target))
+    os.close(os.open(target, os.O_WRONLY))
+    if target.stat().st_nlink == 1:  # or its other names would keep the old model
+        try:
+            return _replace(target, content.getvalue())
+        except OSError as error:  # the folder is read-only, the owner is another user, or the file is a mount
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY):
+                raise
+    old = target.read_bytes()
+    try:
+        _overwrite(target, content.getvalue())
+    except BaseException:
+        _overwrite(target, old)
+        raise
+
+
+def _overwrite(path: Path, content: bytes) -> None:
+    with path.open("r+b") as file:  # "wb" would give up the disk space first
+        file.write(content)
+        file.truncate()
+        os.fsync(file.fileno())
+
+
+def _replace(target: Path, content: bytes) -> None:
+    """Put a new file in the target's place, once it is whole."""
     temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with temporary.open("wb") as file:
-            file.write(content.getbuffer())
-            file.flush()
-            os.fsync(file.fileno())
+        temporary.touch()
         if target.is_file():
-            shutil.copymode(target, temporary)
+            old, new = target.stat(), temporary.stat()
+            if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
+                os.chown(temporary, old.st_uid, old.st_gid)
+            shutil.copystat(target, temporary)
+        _overwrite(temporary, content)
         temporary.replace(target)
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):
+            temporary.unlink()
 
 
 def check_zip(path: Any, algorithm: str) -> None:
