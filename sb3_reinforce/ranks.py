@@ -1,5 +1,6 @@
 """The other processes of a data-parallel run. Alone, every operation returns its input."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,30 @@ class Ranks:
         joined = dist.is_available() and dist.is_initialized()
         self.count = dist.get_world_size() if joined else 1
         self.index = dist.get_rank() if joined else 0
+        self._gpu: th.device | None = None
+
+    def claim_device(self, device: th.device) -> th.device:
+        """A bare ``cuda`` becomes this rank's own GPU. Either way a GPU becomes the process's current one."""
+        if self.count == 1 or device.type != "cuda":
+            return device
+        if device.index is None:
+            own = int(os.environ.get("LOCAL_RANK", self.index)) % th.cuda.device_count()
+            device = th.device("cuda", th.cuda.current_device() or own)  # the script may have chosen already
+        th.cuda.set_device(device)
+        self._gpu = device
+        return device
+
+    def _exchange_device(self) -> th.device:
+        """The CPU, unless the group takes only GPU tensors, as NCCL does."""
+        # Such as "cpu:gloo,cuda:nccl". After a bare init_process_group(), get_backend() says only "undefined".
+        kinds = [pair.split(":")[0] for pair in dist.get_backend_config().split(",")]
+        return th.device("cpu") if "cpu" in kinds else self._gpu or self.claim_device(th.device(kinds[0]))
 
     def sum(self, values: np.ndarray) -> np.ndarray:
         """The sum over ranks, the same on each to the last bit."""
         if self.count == 1:
             return values
-        tensor = th.tensor(values, device="cuda" if dist.get_backend() == "nccl" else "cpu")
+        tensor = th.tensor(values, device=self._exchange_device())
         try:
             dist.all_reduce(tensor)
         except RuntimeError as error:
@@ -42,5 +61,5 @@ class Ranks:
         """Rank 0's value."""
         box = [value]
         if self.count > 1:
-            dist.broadcast_object_list(box, src=0)
+            dist.broadcast_object_list(box, src=0, device=self._exchange_device())
         return box[0]
