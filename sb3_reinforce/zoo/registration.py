@@ -12,17 +12,21 @@ from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 from rl_zoo3.utils import ALGOS, SimpleLinearSchedule
 
 from sb3_reinforce import REINFORCE, ActorCritic, BaselineREINFORCE, ObservationNormalizer
+from sb3_reinforce.envs import TIME_LIMIT
 from sb3_reinforce.zoo.search import convert_hyperparams, sample_hyperparams
 
 ALGORITHMS: dict[str, Any] = {"reinforce": REINFORCE, "baseline_reinforce": BaselineREINFORCE, "actor_critic": ActorCritic}
 HYPERPARAMS = Path(__file__).parent / "hyperparams"
 
 
-def _as_number(value: Any) -> Any:
-    """YAML reads 1e-3 as text."""
+def _from_text(value: Any) -> Any:
+    """YAML reads 1e-3 as text, and people quote numbers and flags."""
+    if not isinstance(value, str):
+        return value
     with suppress(ValueError):
-        return float(value) if isinstance(value, str) else value
-    return value
+        number = float(value)
+        return int(number) if number.is_integer() else number
+    return {"true": True, "false": False}.get(value.strip().lower(), value)
 
 
 class Manager(ExperimentManager):
@@ -40,21 +44,48 @@ class Manager(ExperimentManager):
             self.deterministic_eval = False
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        hyperparams, saved = self._read_file()
+        if self.algo in ALGORITHMS:
+            hyperparams = self._checked({name: _from_text(value) for name, value in hyperparams.items()})
+            # RL Zoo would evaluate without the file's env_kwargs.
+            self.eval_env_kwargs = self.eval_env_kwargs or hyperparams.get("env_kwargs") or {}
+        if self.env_name.gym_id == "ShortCorridorContinuing-v0":  # an evaluation waits for episodes to end
+            limit = {"max_episode_steps": TIME_LIMIT}
+            hyperparams["env_kwargs"] = limit | (hyperparams.get("env_kwargs") or self.env_kwargs)
+            self.eval_env_kwargs = limit | self.eval_env_kwargs
+        saved.update(hyperparams)  # which enjoy reads
+        return hyperparams, saved
+
+    def _read_file(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        if Path(self.config).is_file() and not self.config.endswith((".yml", ".yaml", ".py")):
+            raise ValueError(f"RL Zoo reads only files that end in .yml, .yaml or .py, in lower case. Rename {self.config}.")
         try:
-            hyperparams, saved = super().read_hyperparameters()
+            return super().read_hyperparameters()
         except AttributeError as error:
             raise ValueError(f"{self.config} holds no settings. It must map env ids to their hyperparameters.") from error
+        except KeyError as error:
+            if error.args != ("atari",):
+                raise
+            raise ValueError(f"{self.config} needs an entry named atari or {self.env_name.gym_id}. Add one.") from None
         except (UnicodeDecodeError, yaml.YAMLError) as error:
             raise ValueError(
                 f"{self.config} is not valid YAML in UTF-8. Correct it, or save it again as UTF-8: {error}"
             ) from None
+
+    def _checked(self, hyperparams: dict[str, Any]) -> dict[str, Any]:
         if not hyperparams.get("policy"):
             raise ValueError(f"{self.config} names no policy for {self.env_name.gym_id}. Add a line such as policy: MlpPolicy")
-        return hyperparams, saved
+        if self.n_timesteps > 0:  # from the command line
+            hyperparams.setdefault("n_timesteps", self.n_timesteps)
+        for name in ("n_timesteps", *(name for name in ("n_envs", "frame_stack") if name in hyperparams)):
+            value = hyperparams.get(name)
+            if not isinstance(value, int | float) or value < 1 or value % 1:
+                raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}. Set it in {self.config}.")
+            hyperparams[name] = int(value)
+        return hyperparams
 
     def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
         if self.algo in ALGORITHMS:
-            hyperparams = {name: _as_number(value) for name, value in hyperparams.items()}
             # A choice on the command line replaces the file's other way of saying the same thing.
             chosen = self.custom_hyperparams or {}
             for given, replaced in (

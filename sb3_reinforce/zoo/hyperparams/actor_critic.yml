@@ -40,3 +40,12 @@ LunarLander-v3:
   learning_rate: 0.0005
   gamma: 0.995
   ent_coef: 0.02
+
+# The usual preprocessing; nothing here is tuned. AtariWrapper skips frames, so the game itself must not.
+atari:
+  <<: *default
+  policy: CnnPolicy
+  n_timesteps: 10000000
+  env_kwargs: {frameskip: 1}
+  env_wrapper: stable_baselines3.common.atari_wrappers.AtariWrapper
+  frame_stack: 4

@@ -44,3 +44,12 @@ Ant-v5:
   n_steps: 4000
   target_kl: lin_0.025
   policy_kwargs: "dict(features_extractor_class=ObservationNormalizer, log_std_init=-1.7)"
+
+# The usual preprocessing; nothing here is tuned. AtariWrapper skips frames, so the game itself must not.
+atari:
+  <<: *default
+  policy: CnnPolicy
+  n_timesteps: 10000000
+  env_kwargs: {frameskip: 1}
+  env_wrapper: stable_baselines3.common.atari_wrappers.AtariWrapper
+  frame_stack: 4

@@ -40,3 +40,12 @@ LunarLander-v3:
   max_grad_norm: 0.5
   learning_rate: 0.002
   gamma: 0.99
+
+# The usual preprocessing; nothing here is tuned. AtariWrapper skips frames, so the game itself must not.
+atari:
+  <<: *default
+  policy: CnnPolicy
+  n_timesteps: 10000000
+  env_kwargs: {frameskip: 1}
+  env_wrapper: stable_baselines3.common.atari_wrappers.AtariWrapper
+  frame_stack: 4
