@@ -17,11 +17,11 @@ lint: $(VENV)/dev-ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The core tests, on the oldest SB3 and Gymnasium that pyproject.toml allows.
+# The core tests, on the oldest versions that pyproject.toml allows. torch is not lowered: each build takes gigabytes.
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install -q $(TORCH) pytest pytest-xdist hypothesis -e ".[analysis,contrib]" \
-		$(shell grep -oE '(stable-baselines3|gymnasium|sb3-contrib)>=[0-9.]+' pyproject.toml | sed 's/>=/==/')
+		$(shell grep -oE '(stable-baselines3|gymnasium|numpy|sb3-contrib|tensorboard|matplotlib|joblib)>=[0-9.]+' pyproject.toml | sed 's/>=/==/')
 	.venv-oldest/bin/python -m pytest -q -n 2 --dist loadgroup -m "not full_setup"
 
 # A wheel, an sdist and a git URL of HEAD, each with the required dependencies alone.
