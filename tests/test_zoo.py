@@ -76,22 +76,26 @@ CLEAN = "CartPole-v1:\n  policy: MlpPolicy\n  n_timesteps: 100\n  learning_rate:
     "content",
     [
         CLEAN.encode(),
+        CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("0.001", "1e-3").replace("100", "1e2").encode(),
         CLEAN.replace("0.001", '"0.001"').encode() + b'  n_envs: "2"\n  frame_stack: "2"\n  normalize: "False"\n',
     ],
-    ids=["clean", "windows", "exponents", "quoted"],
+    ids=["clean", "utf-16", "windows", "exponents", "quoted"],
 )
-def test_a_hyperparameter_file_as_users_save_it(zoo, content):
-    Path("mine.yml").write_bytes(content)
-    zoo("train --algo baseline_reinforce --env CartPole-v1 --seed 0 -conf mine.yml")
+@pytest.mark.parametrize("name", ["mine.yml", "MINE.YML"])
+def test_a_hyperparameter_file_as_users_save_it(zoo, name, content):
+    Path(name).write_bytes(content)
+    zoo(f"train --algo baseline_reinforce --env CartPole-v1 --seed 0 -conf {name}")
     model = saved(sb3_reinforce.BaselineREINFORCE)
     assert (model.lr_schedule(1), model.critic_learning_rate(0.5), model._total_timesteps) == (0.001, 0.01, 100)
     assert (model.n_envs, *model.observation_space.shape) == ((2, 8) if b"n_envs" in content else (1, 4))
     assert "Loading running average" not in zoo("enjoy --algo baseline_reinforce --env CartPole-v1 -n 5 --no-render")
 
 
-@pytest.mark.parametrize("content", [CLEAN.encode("utf-16"), CLEAN.replace("  ", "\t").encode()], ids=["utf-16", "tabs"])
+@pytest.mark.parametrize(
+    "content", [f"# \xe9\n{CLEAN}".encode("cp1252"), CLEAN.replace("  ", "\t").encode()], ids=["cp1252", "tabs"]
+)
 def test_an_unreadable_hyperparameter_file_is_named(zoo, content):
     Path("mine.yml").write_bytes(content)
     with pytest.raises(ValueError, match=r"mine\.yml is not valid YAML in UTF-8"):
@@ -114,7 +118,8 @@ def test_an_incomplete_hyperparameter_file_is_named(zoo, content, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "env", "message"), [("mine.YML", "CartPole-v1", "lower case"), ("mine.yml", "ALE/Pong-v5", "entry named atari")]
+    ("name", "env", "message"),
+    [("mine.txt", "CartPole-v1", "Rename mine.txt"), ("mine.yml", "ALE/Pong-v5", "entry named atari")],
 )
 def test_a_file_that_rl_zoo_cannot_use_is_named(zoo, name, env, message):
     Path(name).write_text(CLEAN)

@@ -4,6 +4,7 @@ from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import yaml
@@ -27,6 +28,17 @@ def _from_text(value: Any) -> Any:
         number = float(value)
         return int(number) if number.is_integer() else number
     return {"true": True, "false": False}.get(value.strip().lower(), value)
+
+
+def _readable_by_zoo(config: str, folder: Path) -> str:
+    """RL Zoo knows YAML by a lower-case ending, and reads it in the locale's encoding. Any other gets a plain copy."""
+    path = Path(config)
+    if path.suffix.lower() in (".yml", ".yaml") and not (path.read_bytes().isascii() and path.suffix.islower()):
+        (copy := folder / f"{path.stem}.yml").write_text(yaml.safe_dump(yaml.safe_load(path.read_bytes()), sort_keys=False))
+        return str(copy)
+    if path.is_file() and path.suffix not in (".yml", ".yaml", ".py"):
+        raise ValueError(f"RL Zoo reads only files that end in .yml, .yaml or .py. Rename {config}.")
+    return config
 
 
 class Manager(ExperimentManager):
@@ -57,17 +69,21 @@ class Manager(ExperimentManager):
         return hyperparams, saved
 
     def _read_file(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        if Path(self.config).is_file() and not self.config.endswith((".yml", ".yaml", ".py")):
-            raise ValueError(f"RL Zoo reads only files that end in .yml, .yaml or .py, in lower case. Rename {self.config}.")
+        config = self.config
         try:
-            return super().read_hyperparameters()
+            with TemporaryDirectory() as folder:
+                self.config = _readable_by_zoo(config, Path(folder))
+                try:
+                    return super().read_hyperparameters()
+                finally:
+                    self.config = config
         except AttributeError as error:
             raise ValueError(f"{self.config} holds no settings. It must map env ids to their hyperparameters.") from error
         except KeyError as error:
             if error.args != ("atari",):
                 raise
             raise ValueError(f"{self.config} needs an entry named atari or {self.env_name.gym_id}. Add one.") from None
-        except (UnicodeDecodeError, yaml.YAMLError) as error:
+        except yaml.YAMLError as error:
             raise ValueError(
                 f"{self.config} is not valid YAML in UTF-8. Correct it, or save it again as UTF-8: {error}"
             ) from None
