@@ -288,3 +288,12 @@ def test_plots_draw_the_numbers_and_keep_names_as_text(tmp_path):
 def test_a_run_is_solved_only_by_a_full_window():
     run = analysis.Run(np.array([9, 0, 0, 6, 6, 6.0]), np.arange(6), np.arange(6.0))
     assert (run.solved_at(4, window=3), run.solved_at(7, window=3)) == (4, None)
+
+
+def test_the_first_of_many_envs_to_finish_do_not_solve_a_task():
+    # A frozen policy scores -12, but one in eight of its episodes is the shortest possible, which scores -3.
+    recorder = analysis.EpisodeRecorder(stop_at=-6)
+    model = ActorCritic("LinearPolicy", gym.make_vec("ShortCorridor-v0", 1024), 0.0, seed=0).learn(150_000, recorder)
+    run = recorder.run
+    assert set(run.scores[:100]) == {-3} and run.solved_at(-6) is None and model.num_timesteps >= 150_000
+    assert run.solved_at(-18) == run.n_early + 99

@@ -31,11 +31,14 @@ class Run:
     scores: np.ndarray
     steps: np.ndarray
     seconds: np.ndarray
+    #: How many episodes came before every env had finished one. Those are the short ones, and solve nothing.
+    n_early: int = 0
 
     def solved_at(self, threshold: float, window: int = 100) -> int | None:
         """The index of the first episode that brings the mean of a full window to ``threshold``."""
-        reached = np.flatnonzero(moving_average(self.scores, window)[window - 1 :] >= threshold)
-        return int(reached[0]) + window - 1 if len(reached) else None
+        first = self.n_early + window - 1
+        reached = np.flatnonzero(moving_average(self.scores, window)[first:] >= threshold)
+        return int(reached[0]) + first if len(reached) else None
 
 
 class _ReportingDeque(deque[dict[str, Any]]):
@@ -66,11 +69,14 @@ class EpisodeRecorder(BaseCallback):
         self._rows: list[tuple[float, int, float]] = []
         self._recent: deque[float] = deque(maxlen=window)
         self._carry_on = True
+        #: The envs that have yet to finish an episode; None once all have.
+        self._unfinished: np.ndarray | None = None
+        self._n_early = 0
 
     @property
     def run(self) -> Run:
         scores, steps, seconds = np.array(self._rows, dtype=np.float64).reshape(-1, 3).T
-        return Run(scores, steps.astype(np.int64), seconds)
+        return Run(scores, steps.astype(np.int64), seconds, self._n_early)
 
     def _on_training_start(self) -> None:
         # The step's infos will not do: they also hold the episodes that a Monte-Carlo class drops.
@@ -82,19 +88,28 @@ class EpisodeRecorder(BaseCallback):
         buffer.listeners.add(self._record)
         # Ctrl-C leaves us listening, so this tells our own call of learn() from a later one.
         self._call = self.model.start_time
+        if len(self._rows) == self._n_early:
+            self._unfinished = np.ones(self.training_env.num_envs, dtype=bool)
         self._began = time.perf_counter() - (self._rows[-1][2] if self._rows else 0.0)
 
     def _record(self, episode: dict[str, Any]) -> None:
         if not self._carry_on or self.model.start_time != self._call:
             return
         self._rows.append((float(episode["r"]), self.model.num_timesteps, time.perf_counter() - self._began))
-        self._recent.append(self._rows[-1][0])
+        if self._unfinished is None:
+            self._recent.append(self._rows[-1][0])
+        else:
+            self._n_early += 1
         solved = (
             self.stop_at is not None and len(self._recent) == self.window and sum(self._recent) >= self.stop_at * self.window
         )
         self._carry_on = not (solved or len(self._rows) == self.max_episodes)
 
     def _on_step(self) -> bool:
+        if self._unfinished is not None:
+            self._unfinished &= np.logical_not(self.locals.get("dones", True))
+            if not self._unfinished.any():
+                self._unfinished = None
         return self._carry_on
 
     def _on_training_end(self) -> None:
