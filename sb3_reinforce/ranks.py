@@ -11,6 +11,8 @@ import torch.distributed as dist
 class Ranks:
     """The default process group, if one is initialised. Making this object talks to no one."""
 
+    _last_work: Any = None
+
     def __init__(self) -> None:
         joined = dist.is_available() and dist.is_initialized()
         self.count = dist.get_world_size() if joined else 1
@@ -40,7 +42,9 @@ class Ranks:
             return values
         tensor = th.tensor(values, device=self._exchange_device())
         try:
-            dist.all_reduce(tensor)
+            # Kept, or gloo's thread may be the one to free the tensor, which aborts a process that is exiting.
+            Ranks._last_work = dist.all_reduce(tensor, async_op=True)
+            Ranks._last_work.wait()
         except RuntimeError as error:
             raise RuntimeError(
                 f"Rank {self.index} lost contact with another rank, which died or did not answer within the process "

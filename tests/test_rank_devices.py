@@ -34,7 +34,7 @@ def test_a_rank_takes_its_own_gpu_unless_the_script_chose_one(current, asked, be
 def test_ranks_exchange_on_a_device_that_the_group_takes(current, monkeypatch, config, expected):
     used = []
     monkeypatch.setattr(dist, "get_backend_config", lambda: config)
-    monkeypatch.setattr(dist, "all_reduce", lambda tensor: None)
+    monkeypatch.setattr(dist, "all_reduce", lambda tensor, async_op: th.futures.collect_all([]))
     monkeypatch.setattr(dist, "broadcast_object_list", lambda box, src, device: used.append(device))
     monkeypatch.setattr(th, "tensor", lambda values, device: used.append(device) or th.from_numpy(values))
     Ranks().sum(np.ones(2))
