@@ -31,22 +31,26 @@ class Run:
     scores: np.ndarray
     steps: np.ndarray
     seconds: np.ndarray
+    #: How many episodes came before every env had finished one. Those are the short ones, and solve nothing.
+    n_early: int = 0
 
     def solved_at(self, threshold: float, window: int = 100) -> int | None:
         """The index of the first episode that brings the mean of a full window to ``threshold``."""
-        reached = np.flatnonzero(moving_average(self.scores, window)[window - 1 :] >= threshold)
-        return int(reached[0]) + window - 1 if len(reached) else None
+        first = self.n_early + window - 1
+        reached = np.flatnonzero(moving_average(self.scores, window)[first:] >= threshold)
+        return int(reached[0]) + first if len(reached) else None
 
 
 class _ReportingDeque(deque[dict[str, Any]]):
-    """A model's ``ep_info_buffer`` that tells of each entry. It is saved as a plain deque."""
+    """A model's ``ep_info_buffer`` that tells recorders of each entry. It is saved as a plain deque."""
 
-    report: Callable[[dict[str, Any]], None]
+    listeners: set[Callable[[dict[str, Any]], None]]
 
     def extend(self, episodes: Iterable[dict[str, Any]]) -> None:
         for episode in episodes:
             self.append(episode)
-            self.report(episode)
+            for listener in self.listeners:
+                listener(episode)
 
     def __reduce__(self) -> Any:
         return deque, (list(self), self.maxlen)
@@ -65,37 +69,52 @@ class EpisodeRecorder(BaseCallback):
         self._rows: list[tuple[float, int, float]] = []
         self._recent: deque[float] = deque(maxlen=window)
         self._carry_on = True
+        #: The envs that have yet to finish an episode; None once all have.
+        self._unfinished: np.ndarray | None = None
+        self._n_early = 0
 
     @property
     def run(self) -> Run:
         scores, steps, seconds = np.array(self._rows, dtype=np.float64).reshape(-1, 3).T
-        return Run(scores, steps.astype(np.int64), seconds)
+        return Run(scores, steps.astype(np.int64), seconds, self._n_early)
 
     def _on_training_start(self) -> None:
         # The step's infos will not do: they also hold the episodes that a Monte-Carlo class drops.
         buffer = self.model.ep_info_buffer
         assert buffer is not None
-        self._original = buffer
-        self.model.ep_info_buffer = reporting = _ReportingDeque(buffer, buffer.maxlen)
-        reporting.report = self._record
+        if not isinstance(buffer, _ReportingDeque):
+            self.model.ep_info_buffer = buffer = _ReportingDeque(buffer, buffer.maxlen)
+            buffer.listeners = set()
+        buffer.listeners.add(self._record)
+        # Ctrl-C leaves us listening, so this tells our own call of learn() from a later one.
+        self._call = self.model.start_time
+        if len(self._rows) == self._n_early:
+            self._unfinished = np.ones(self.training_env.num_envs, dtype=bool)
         self._began = time.perf_counter() - (self._rows[-1][2] if self._rows else 0.0)
 
     def _record(self, episode: dict[str, Any]) -> None:
-        self._original.extend([episode])  # which may be another recorder's
-        if not self._carry_on:
+        if not self._carry_on or self.model.start_time != self._call:
             return
         self._rows.append((float(episode["r"]), self.model.num_timesteps, time.perf_counter() - self._began))
-        self._recent.append(self._rows[-1][0])
+        if self._unfinished is None:
+            self._recent.append(self._rows[-1][0])
+        else:
+            self._n_early += 1
         solved = (
             self.stop_at is not None and len(self._recent) == self.window and sum(self._recent) >= self.stop_at * self.window
         )
         self._carry_on = not (solved or len(self._rows) == self.max_episodes)
 
     def _on_step(self) -> bool:
+        if self._unfinished is not None:
+            self._unfinished &= np.logical_not(self.locals.get("dones", True))
+            if not self._unfinished.any():
+                self._unfinished = None
         return self._carry_on
 
     def _on_training_end(self) -> None:
-        self.model.ep_info_buffer = deque(self._original, self._original.maxlen)
+        if (buffer := self.model.ep_info_buffer) is not None:
+            self.model.ep_info_buffer = deque(buffer, buffer.maxlen)
 
 
 def _run_one(make_model: Callable[[int], BaseAlgorithm], seed: int, total_timesteps: int, stops: dict[str, Any]) -> Run:

@@ -59,7 +59,7 @@ class QuickActor:
 
     def for_play(self, noise: Iterator[np.ndarray] | None) -> Callable[..., np.ndarray]:
         """See ``rollouts.acting.Actor``. Without ``noise`` it is greedy."""
-        draw = (noise or repeat(None)).__next__
+        draw = (repeat(None) if noise is None else noise).__next__
         choose, output_of, memory = self.form.choose, self.output, None
 
         def act(observations: Observations, starts: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
