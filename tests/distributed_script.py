@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch.distributed as dist
 from stable_baselines3.common.callbacks import CheckpointCallback
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_reinforce import REINFORCE, ActorCritic, AllActionsPolicyGradient, BaselineREINFORCE, ObservationNormalizer
 from tests.helpers import Tape, quick, textbook, wander, weights, whole_state
@@ -19,6 +20,7 @@ VARIANTS = {
     "reinforce": (REINFORCE, dict(policy_kwargs=NORMALIZED)),
     "unseeded": (BaselineREINFORCE, dict(seed=None, critic_learning_rate="auto", normalize_advantage="batch")),
     "natural": (BaselineREINFORCE, dict(natural_gradient=True, policy_kwargs=NORMALIZED)),
+    "lambda": (BaselineREINFORCE, dict(gae_lambda=0.9, n_steps=60)),
     "groups": (BaselineREINFORCE, dict(baseline="leave_one_out", group_size=2)),
     "all_actions": (AllActionsPolicyGradient, dict(policy_kwargs=dict(features_extractor_class=Regularised))),
 }
@@ -52,6 +54,9 @@ def main(folder):
     hook = dict(reward_hook=lambda episode: episode.rewards * (np.nan if rank else 1))
     seen["error"] = message_of(lambda: quick(REINFORCE, **hook).learn(100))
     seen["refused"] = [message_of(lambda: quick(ActorCritic)), message_of(lambda: quick(REINFORCE, stepwise=True))]
+
+    seen["vec_normalize"] = message_of(lambda: quick(REINFORCE, env=VecNormalize(wander())).learn(1))
+    seen["episodes"] = len(quick(REINFORCE, env=wander(2), n_episodes=2).learn(total_episodes=18).ep_info_buffer)
 
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(seen))
     model = quick(REINFORCE)

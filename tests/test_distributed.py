@@ -72,3 +72,11 @@ def test_an_error_or_a_death_on_one_rank_is_an_error_on_the_other(ranks):
 
 def test_per_step_learners_refuse_to_be_shared(ranks):
     assert all("one process" in message for message in ranks[0]["refused"])
+
+
+def test_vec_normalize_is_refused(ranks):
+    assert all("cannot share VecNormalize" in rank["vec_normalize"] for rank in ranks)
+
+
+def test_a_budget_of_episodes_is_shared(ranks):
+    assert [rank["episodes"] for rank in ranks] == [10, 10]  # 18, rounded up to a multiple of four envs

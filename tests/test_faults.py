@@ -180,7 +180,8 @@ def test_one_message_lists_every_argument_to_delete(algorithm):
     with pytest.raises(TypeError, match="nearest") as refusal:
         algorithm("MlpPolicy", "CartPole-v1", ent_coef=0.01, **ppo)
     listed = {line.split(":")[0].strip() for line in str(refusal.value).splitlines()[1:]}
-    assert listed >= {"clip_range", "n_epochs", "batch_size", "gae_lambda", "vf_coef"}
+    assert listed >= {"clip_range", "n_epochs", "batch_size", "vf_coef"}
+    assert ("gae_lambda" in listed) == (algorithm is not BaselineREINFORCE)
     kept = {name: value for name, value in ppo.items() if name not in listed}
     assert algorithm("MlpPolicy", "CartPole-v1", ent_coef=0.01, **kept).learn(20).num_timesteps >= 20
 
@@ -299,5 +300,5 @@ def test_no_rate_goes_negative_when_a_run_overshoots(algorithm):
     critic = {} if algorithm is REINFORCE else dict(critic_learning_rate=schedule)
     model = quick(algorithm, env=wander(3, end_chance=0), learning_rate=schedule, **critic).learn(70)
     assert model.num_timesteps > 70
-    assert min(given) == 0 and any(0 < progress < 1 for progress in given)
-    assert model.policy.optimizer.param_groups[0]["lr"] == 0
+    assert min(given) > 0 and any(progress < 1 for progress in given)
+    assert model._current_progress_remaining == 0

@@ -115,7 +115,7 @@ def test_the_auto_rate_is_stable_when_long_episodes_are_summed():
 
 def test_rounding_errors_are_not_taken_for_advantages():
     model = BaselineREINFORCE("MlpPolicy", "MountainCar-v0", baseline="leave_one_out", n_episodes=7, seed=0)
-    np.testing.assert_array_equal(weights(model), weights(model.learn(2000)))  # every episode pays -200
+    np.testing.assert_array_equal(weights(model.learn(1)), weights(model.learn(2000)))  # every episode pays -200
 
 
 def test_a_critic_brought_from_elsewhere_is_not_shrunk():

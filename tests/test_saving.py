@@ -122,7 +122,7 @@ def rezipped(content, change):
         (lambda content: rezipped(content, lambda zip: zip | {"data": None}), "damaged"),
         (lambda content: rezipped(content, lambda zip: zip | {"policy.pth": zip["policy.pth"][:99]}), "damaged"),
         (
-            lambda content: rezipped(content, lambda z: z | {"data": z["data"].replace(b'version": 1', b'version": 99')}),
+            lambda content: rezipped(content, lambda z: z | {"data": z["data"].replace(b'version": 2', b'version": 99')}),
             "Upgrade",
         ),
     ],

@@ -8,8 +8,10 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_reinforce.algorithms import arguments as check
+from sb3_reinforce.algorithms.learner import Learner
 from sb3_reinforce.algorithms.online import OnlineAlgorithm
 from sb3_reinforce.estimators.temporal_difference import Directions
+from sb3_reinforce.policies.steps import Steps
 
 
 class ActorCritic(OnlineAlgorithm):
@@ -24,6 +26,7 @@ class ActorCritic(OnlineAlgorithm):
     :param n_steps: Use the n-step return in delta, in place of traces. There is still one update for each step.
     :param gamma: The discount factor.
     :param discount_gradient: Multiply step t's gradient by gamma^t, as Sutton and Barto do.
+    :param auto_scale: Learn alike in any units of observation, action and reward. By default on, unless the optimizer is SGD.
     :param ent_coef: The coefficient of the entropy bonus.
     :param max_grad_norm: Best left off: clipping single steps shrinks the rare large errors that carry the signal.
     :param use_sde: Explore with SB3's state-dependent noise (gSDE).
@@ -50,6 +53,7 @@ class ActorCritic(OnlineAlgorithm):
         n_steps: int = 1,
         gamma: float = 0.99,
         discount_gradient: bool = False,
+        auto_scale: bool | None = None,
         ent_coef: float = 0.0,
         max_grad_norm: float | None = None,
         use_sde: bool = False,
@@ -90,6 +94,7 @@ class AverageRewardActorCritic(OnlineAlgorithm):
     :param reward_learning_rate: Rbar's step size, as a number or a schedule.
     :param actor_lambda: The decay of the policy's eligibility trace; 0 for none.
     :param critic_lambda: The decay of the critic's.
+    :param auto_scale: Learn alike in any units of observation, action and reward. By default on, unless the optimizer is SGD.
     :param ent_coef: The coefficient of the entropy bonus.
     :param max_grad_norm: Best left off: clipping single steps shrinks the rare large errors that carry the signal.
     :param use_sde: Explore with SB3's state-dependent noise (gSDE).
@@ -114,6 +119,7 @@ class AverageRewardActorCritic(OnlineAlgorithm):
         reward_learning_rate: float | Schedule = 1e-3,
         actor_lambda: float = 0.0,
         critic_lambda: float = 0.0,
+        auto_scale: bool | None = None,
         ent_coef: float = 0.0,
         max_grad_norm: float | None = None,
         use_sde: bool = False,
@@ -129,17 +135,16 @@ class AverageRewardActorCritic(OnlineAlgorithm):
     ) -> None:
         check.refuse_arguments(type(self), unknown)
         self.reward_learning_rate = reward_learning_rate
-        self.average_reward = 0.0
         super().__init__(**check.taken_by(OnlineAlgorithm, locals()))
 
     def _targets(self, rewards: np.ndarray, next_values: np.ndarray) -> np.ndarray:
         return rewards - self.average_reward + next_values
 
-    def _update(self, *args: Any) -> Directions:
+    def _move(self, learner: Learner, steps: Steps, found: Directions) -> tuple[float, float]:
         rate = self._rate_now(self.reward_learning_rate)
-        found = super()._update(*args)
+        norms = super()._move(learner, steps, found)
         self.average_reward += rate * sum(found.deltas.tolist()) / self.n_envs
-        return found
+        return norms
 
     def _is_scheduled(self) -> bool:
         return super()._is_scheduled() or callable(self.reward_learning_rate)

@@ -37,8 +37,10 @@ class AllActionsPolicyGradient(REINFORCE):
     :param gamma: The discount factor.
     :param normalize_advantage: True standardises against earlier batches. ``"batch"`` and ``"group"`` add bias.
     :param discount_gradient: Multiply step t's gradient by gamma^t, as Sutton and Barto do.
+    :param auto_scale: Learn alike in any units of observation, action and reward. By default on, unless the optimizer is SGD.
     :param ent_coef: The coefficient of the entropy bonus.
     :param max_grad_norm: Actor and critic are clipped to this separately. None turns clipping off.
+    :param max_kl: A step is shortened until its mean KL divergence is at most this. ``"auto"`` is off if clipping is.
     :param reward_hook: Given each finished ``Episode``, returns the rewards to learn from.
     :param episode_step_limit: An episode that has not ended after this many steps is an error.
     :param buffer_memory_limit: A batch that needs more bytes than this is an error.
@@ -70,8 +72,10 @@ class AllActionsPolicyGradient(REINFORCE):
         gamma: float = 0.99,
         normalize_advantage: bool | str = True,
         discount_gradient: bool = False,
+        auto_scale: bool | None = None,
         ent_coef: float = 0.0,
         max_grad_norm: float | None = 0.15,
+        max_kl: float | str | None = "auto",
         reward_hook: RewardHook | None = None,
         episode_step_limit: int = 100_000,
         buffer_memory_limit: int = 2**32,

@@ -16,7 +16,7 @@ EQUIVALENTS = {
     "clip_range_vf": "values are not clipped; nearest: max_grad_norm",
     "n_epochs": "the policy takes one step per batch; nearest: BaselineREINFORCE's n_critic_epochs",
     "batch_size": "there are no minibatches; nearest: n_steps or n_episodes",
-    "gae_lambda": "there is no GAE; nearest: ActorCritic's actor_lambda and critic_lambda",
+    "gae_lambda": "it needs a critic and a batch; nearest: BaselineREINFORCE, or ActorCritic's actor_lambda and critic_lambda",
     "vf_coef": "a critic has its own optimizer; nearest: critic_learning_rate",
     "use_rms_prop": "nearest: policy_kwargs=dict(optimizer_class=torch.optim.RMSprop)",
     "rms_prop_eps": "nearest: policy_kwargs=dict(optimizer_kwargs=dict(eps=...))",

@@ -1,18 +1,15 @@
-"""What every algorithm shares: construction, ``learn``, ``predict``, ``save`` and ``load``."""
+"""What every algorithm shares: construction, ``learn`` and ``predict``."""
 
-import io
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from copy import copy, deepcopy
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.base_class import maybe_make_env
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
 from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
@@ -20,16 +17,18 @@ from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
 from sb3_reinforce.algorithms import arguments as check
+from sb3_reinforce.algorithms.budget import EpisodeProgressBar
 from sb3_reinforce.algorithms.building import PLACEHOLDER_RATE, build_policy, is_quicker_on_cpu, rate_for_width
 from sb3_reinforce.algorithms.learner import Learner
-from sb3_reinforce.algorithms.pickling import with_public_names
-from sb3_reinforce.algorithms.saving import FORMAT_VERSION, check_zip, write_safely
+from sb3_reinforce.algorithms.persistence import PersistentAlgorithm
+from sb3_reinforce.algorithms.scaling import fingerprints, start_in_action_range
 from sb3_reinforce.estimators.normalization import Statistics
 from sb3_reinforce.policies import catalogue
 from sb3_reinforce.policies.methods import PolicyMethods
+from sb3_reinforce.policies.steps import Steps
 from sb3_reinforce.ranks import Ranks
 from sb3_reinforce.rollouts.callback_locals import CallbackLocals
-from sb3_reinforce.rollouts.interaction import Interaction
+from sb3_reinforce.rollouts.interaction import Interaction, reset_mark
 from sb3_reinforce.rollouts.masks import MASK_METHOD
 from sb3_reinforce.rollouts.prediction import Predictor, State
 from sb3_reinforce.rollouts.wrapping import prepare_env
@@ -38,14 +37,14 @@ Self = TypeVar("Self", bound="PolicyGradientAlgorithm")
 
 # Ranks' seeds lie this far apart, since a VecEnv gives its envs consecutive ones.
 RANK_SEED_STRIDE = 1_000_003
+DEFAULT_TIMESTEPS = 100_000
+BOTH_NETWORKS = ("actor", "critic")
 
 
-class PolicyGradientAlgorithm(OnPolicyAlgorithm):
+class PolicyGradientAlgorithm(PersistentAlgorithm):
     """The public classes describe the arguments."""
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = catalogue.ALIASES
-    #: The public class's name, which a saved model records.
-    algorithm: ClassVar[str]
     #: Whether the task may be one endless episode.
     _endless: ClassVar[bool] = False
     _has_critic: ClassVar[bool] = False
@@ -58,8 +57,12 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
     _cached_learner: Learner | None = None
     _predictor: Predictor | None = None
     _use_masking = True
-    _silent_rank = False
+    gae_lambda = 1.0
     _updating = False
+    _total_episodes = math.inf
+    _initial_fingerprints: dict[str, int] | None = None
+    #: Marks the last reset of the env that this model knows of.
+    _last_reset: Any = None
 
     def __init__(
         self,
@@ -69,6 +72,7 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
         *,
         n_steps: int | None = 1,
         gamma: float = 1.0,
+        auto_scale: bool | None,
         ent_coef: float,
         max_grad_norm: float | None,
         use_sde: bool,
@@ -86,7 +90,8 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
         check.refuse_if(env is None and _init_setup_model, "env is None. Pass an env or its id; only load() can do without.")
         policy_kwargs = dict(policy_kwargs or {})  # SB3 would keep the caller's
         arguments: Any = check.taken_by(PolicyGradientAlgorithm, locals()) | {"_init_setup_model": False}
-        super().__init__(**arguments, gae_lambda=1.0, vf_coef=0.0)
+        self.auto_scale = arguments.pop("auto_scale")
+        super().__init__(**arguments, gae_lambda=self.gae_lambda, vf_coef=0.0)
         self._device_is_ours_to_choose = device == "auto"
         self.running_statistics: Statistics = {}
         #: The figures that the current update will log.
@@ -115,6 +120,7 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
         check.require(self, "ent_coef", check.is_number(self.ent_coef) and self.ent_coef >= 0, "a number of at least 0")
         check.require_positive(self, "max_grad_norm", optional=True)
         check.require_flag(self, "use_sde")
+        check.require(self, "auto_scale", self.auto_scale in (None, True, False), "True, False or None")
         check.require_count(self, "_stats_window_size")
         check.require(self, "sde_sample_freq", check.is_number(self.sde_sample_freq), "a number of steps, or -1")
         box = isinstance(self.action_space, spaces.Box)
@@ -130,8 +136,15 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
     def _setup_model(self) -> None:
         self._ranks = Ranks()
         self._check_arguments()
-        self.set_random_seed(self.seed)
+        self.device = self._ranks.claim_device(self.device)
+        self._seed_this_run()
         policy = build_policy(self)
+        if self.auto_scale is None:  # plain SGD is how the book's own updates are asked for
+            self.auto_scale = not isinstance(policy.optimizer, th.optim.SGD)
+        if self.auto_scale:
+            start_in_action_range(policy, keep_sigma="log_std_init" in self.policy_kwargs)
+        if self._initial_fingerprints is None:
+            self._initial_fingerprints = fingerprints(policy)
         if self._device_is_ours_to_choose and self.device.type != "cpu" and is_quicker_on_cpu(policy):
             self.device = th.device("cpu")
         self.policy = policy.to(self.device)
@@ -160,7 +173,7 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
             self.critic_learning_rate = rate_for_width(critic, self.policy)
 
     def _setup_lr_schedule(self) -> None:
-        rate = self.learning_rate
+        rate = self._scheduled_rate = self.learning_rate
         self.lr_schedule = FloatSchedule(rate if callable(rate) else float(rate or 0.0))
 
     def _rate_now(self, schedule: float | Schedule) -> float:
@@ -172,13 +185,26 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
         return rate
 
     def _set_learning_rates(self) -> None:
+        if self.learning_rate is not self._scheduled_rate:  # a callback may set either it or lr_schedule
+            self._setup_lr_schedule()
         update_learning_rate(self.policy.optimizer, self._rate_now(self.lr_schedule))
         if self.critic_optimizer is not None and not isinstance(self.critic_learning_rate, str):
             update_learning_rate(self.critic_optimizer, self._rate_now(self.critic_learning_rate or 0.0))
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        spent = max(num_timesteps / total_timesteps if total_timesteps else 1.0, self._episode_num / self._total_episodes)
         # Whole episodes overshoot the budget, which would turn a linear schedule negative.
-        self._current_progress_remaining = max(0.0, 1.0 - num_timesteps / total_timesteps) if total_timesteps else 0.0
+        self._current_progress_remaining = max(0.0, 1.0 - spent)
+
+    def _has_budget_left(self) -> bool:
+        return self.num_timesteps < self._total_timesteps and self._episode_num < self._total_episodes
+
+    def _seed_this_run(self) -> None:
+        """A model that is loaded to learn on must not replay the episodes that its seed gave before."""
+        if self.seed is None or not self._n_updates:
+            self.set_random_seed(self.seed)
+        else:
+            self.set_random_seed(int(np.random.default_rng([self.seed, self._n_updates]).integers(2**30)))
 
     def set_random_seed(self, seed: int | None = None) -> None:
         ranks = Ranks()
@@ -197,9 +223,14 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
         return self._cached_learner
 
     def _make_learner(self) -> Learner:
-        return Learner(self.policy, self.critic_optimizer, self.q_net, per_step=True)
+        return Learner(self.policy, self.critic_optimizer, self.q_net, per_step=True, scaled=bool(self.auto_scale))
 
-    def _interaction(self, env: VecEnv, callback: BaseCallback, sde_sample_freq: int) -> Interaction:
+    def _start_rollout(self, env: VecEnv, callback: BaseCallback, sde_sample_freq: int) -> Interaction:
+        before = self.env
+        callback.on_rollout_start()
+        env = env if self.env is before else self._required_env()  # the callback called set_env
+        if self._last_obs is None or (self._last_reset is not None and self._last_reset is not reset_mark(env)):
+            self._needs_reset = True
         methods = self._learner.methods
         masked = self._use_masking and methods.takes_masks and (methods.maskable or env.has_attr(MASK_METHOD))
         check.refuse_if(
@@ -232,6 +263,16 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
         """Let the running statistics see what was learned from."""
         raise NotImplementedError
 
+    def _measure_inputs(
+        self, chunks: Iterable[Steps], sample: list[Steps], names: tuple[str, ...] = BOTH_NETWORKS, n_envs: int | None = None
+    ) -> None:
+        """Show the input statistics some steps. The first time, untouched weights are then put into the env's units."""
+        learner, statistics = self._learner, self.running_statistics
+        if "actor" in names:
+            learner.input_statistics.update(chunks, self._ranks, statistics.get("actor is untouched", False))
+        learner.scaling.measure_inputs(statistics, sample, self._ranks, n_envs)
+        learner.scaling.read_initial_weights(statistics, names)
+
     @contextmanager
     def _all_or_nothing(self, keep: bool = True) -> Iterator[None]:
         """An error or Ctrl-C inside leaves weights, optimizers and statistics as they were; so does ``keep=False``."""
@@ -261,12 +302,17 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
         self._cached_learner = None
         if Ranks().count != self._ranks.count:  # the process group was joined or left after the model was built
             self._ranks = Ranks()
-            self.set_random_seed(self.seed)
+            self._seed_this_run()
+        check.refuse_if(
+            self._ranks.count > 1 and self._vec_normalize_env is not None,
+            "Ranks cannot share VecNormalize's statistics. Remove it: the model scales observations and rewards by itself.",
+        )
         if self._ranks.index:
             self.set_logger(Logger(None, []))
         previous = self._last_obs
         result = super()._setup_learn(*args, **kwargs)
         if self._last_obs is not previous:
+            self._last_reset = reset_mark(env)
             self._on_env_reset()
         return result
 
@@ -275,17 +321,27 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
 
     def learn(
         self: Self,
-        total_timesteps: int = 100_000,
+        total_timesteps: int | None = None,
         callback: MaybeCallback = None,
         log_interval: int | None = 1,
         tb_log_name: str | None = None,
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
         use_masking: bool | None = None,
+        total_episodes: int | None = None,
     ) -> Self:
-        """Train for at least ``total_timesteps`` steps. The arguments are SB3's, and ``use_masking`` is MaskablePPO's."""
-        valid = (check.is_number(total_timesteps) or total_timesteps == np.inf) and total_timesteps >= 0
-        check.refuse_if(not valid, f"total_timesteps must be a number of at least 0, not {total_timesteps!r}.")
+        """Train until a budget is spent. The other arguments are SB3's, and ``use_masking`` is MaskablePPO's.
+
+        :param total_timesteps: At least this many steps; 100,000 unless ``total_episodes`` is given.
+        :param total_episodes: This many whole episodes, rounded up to a multiple of the envs or of a group.
+        """
+        if total_timesteps is None:
+            total_timesteps = DEFAULT_TIMESTEPS if total_episodes is None else math.inf  # type: ignore[assignment]
+        budget: Any = total_timesteps
+        valid = (check.is_number(budget) or budget == math.inf) and budget >= 0
+        check.refuse_if(not valid, f"total_timesteps must be a number of at least 0, not {budget!r}.")
+        valid = total_episodes is None or (check.is_number(total_episodes) and total_episodes >= 1 and total_episodes % 1 == 0)
+        check.refuse_if(not valid, f"total_episodes must be a whole number of at least 1, not {total_episodes!r}.")
         check.refuse_if(
             use_masking and not PolicyMethods(self.policy).takes_masks,
             "This policy would ignore the masks. Use 'MaskableMlpPolicy' or one of its kin.",
@@ -294,26 +350,37 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
         tb_log_name = type(self).__name__ if tb_log_name is None else tb_log_name
         progress_bar = progress_bar and not Ranks().index
         total_timesteps, callback = self._setup_learn(
-            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
+            budget, callback, reset_num_timesteps, tb_log_name, progress_bar and not total_episodes
         )
-        iteration, env, rollout_buffer = 0, self._required_env(), getattr(self, "rollout_buffer", None)
-        shared = CallbackLocals(locals(), n_rollout_steps=self.n_steps)
+        self._total_episodes = math.inf
+        if total_episodes:
+            multiple = self._episode_multiple()
+            self._total_episodes = self._episode_num + multiple * math.ceil(total_episodes / multiple)
+            callback = self._init_callback(CallbackList([callback, EpisodeProgressBar()])) if progress_bar else callback
+        iteration, rollout_buffer = 0, getattr(self, "rollout_buffer", None)
+        shared = CallbackLocals(locals(), n_rollout_steps=self.n_steps, env=self.env)
         self._silent_rank = bool(self._ranks.index)
         try:
             callback.on_training_start(shared, globals())
-            while self.num_timesteps < total_timesteps:
+            while self._has_budget_left():
+                # Read before the batch, so that the last update of a schedule that falls to 0 still counts.
+                self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
+                shared["env"] = env = self._required_env()
                 if not self.collect_rollouts(env, callback, rollout_buffer, self.n_steps):  # type: ignore[arg-type]
                     break
                 shared["iteration"] = iteration = iteration + 1
-                self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
                 with self._one_update():
                     self.train()
-                if log_interval and (iteration % log_interval == 0 or self.num_timesteps >= total_timesteps):
+                if log_interval and (iteration % log_interval == 0 or not self._has_budget_left()):
                     self._dump_update(iteration)
+            self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
             callback.on_training_end()
         finally:
-            self._silent_rank = False
+            self._silent_rank, self._total_episodes = False, math.inf
         return self
+
+    def _episode_multiple(self) -> int:
+        return self.n_envs * self._ranks.count
 
     def _dump_update(self, iteration: int) -> None:
         # SB3 dumps before train(), and so never writes the last update. Its callbacks can read train/ values between
@@ -343,63 +410,3 @@ class PolicyGradientAlgorithm(OnPolicyAlgorithm):
         if self._predictor is None or not self._predictor.layout.describes(self.policy):
             self._predictor = Predictor(self.policy)
         return self._predictor(observation, state, episode_start, deterministic, action_masks)
-
-    # Saving and loading
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_cached_learner": None, "_predictor": None}
-
-    def _excluded_save_params(self) -> list[str]:
-        caches = ["_cached_learner", "_predictor", "_ranks", "_rng", "_silent_rank", "_use_masking", "lr_schedule"]
-        caches += ["_device_is_ours_to_choose", "_baseline", "_report", "_updating"]
-        return super()._excluded_save_params() + caches
-
-    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        extra = [name for name in ("critic_optimizer", "q_net") if getattr(self, name) is not None]
-        return ["policy", "policy.optimizer", *extra], []
-
-    def save(self, path: Any, exclude: Any = None, include: Any = None) -> None:
-        """As in SB3, but a failure leaves any earlier file whole. During a data-parallel ``learn``, only rank 0 writes."""
-        if self._silent_rank:
-            return
-        # A twin carries what only the zip needs, and leaves this model as it is.
-        twin, content = copy(self), io.BytesIO()
-        about = {
-            "algorithm": self.algorithm,
-            "format_version": FORMAT_VERSION,
-            "state_dicts": self._get_torch_save_params()[0],
-        }
-        left_out = {*(exclude or ()), *self._excluded_save_params(), *about["state_dicts"]} - {*(include or ())}  # type: ignore[misc]
-        vars(twin).update(
-            {name: with_public_names(value) for name, value in vars(self).items() if name not in left_out}, **about
-        )
-        OnPolicyAlgorithm.save(twin, content, exclude, include)
-        write_safely(path, content)
-
-    @classmethod
-    def load(  # type: ignore[override]
-        cls: type[Self],
-        path: Any,
-        env: Any = None,
-        device: th.device | str = "auto",
-        custom_objects: dict[str, Any] | None = None,
-        print_system_info: bool = False,
-        force_reset: bool = True,
-        **kwargs: Any,
-    ) -> Self:
-        """As in SB3. ``kwargs`` replace saved arguments, and are checked as the constructor's are."""
-        check.refuse_arguments(cls, [name for name in kwargs if name not in check.accepted_arguments(cls)])
-        check_zip(path, cls.algorithm)
-        if "stats_window_size" in kwargs:
-            kwargs["_stats_window_size"] = kwargs.pop("stats_window_size")
-        env = maybe_make_env(env, 0)
-        return super().load(path, env, device, custom_objects, print_system_info, force_reset, **kwargs)
-
-    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto") -> None:
-        """As in SB3, but parameters that do not fit leave the model as it was."""
-        before: Any = deepcopy(self.get_parameters())
-        try:
-            super().set_parameters(load_path_or_dict, exact_match, device)
-        except Exception:
-            super().set_parameters(before, True, device)
-            raise

@@ -12,13 +12,16 @@ from sb3_reinforce.algorithms.reinforce import REINFORCE
 from sb3_reinforce.estimators.baselines import Baseline, ConstantBaseline, GreedyBaseline, LeaveOneOutBaseline
 from sb3_reinforce.estimators.batch import Batch
 from sb3_reinforce.estimators.critic import StepwiseValueBaseline, ValueBaseline, fit_report
-from sb3_reinforce.estimators.returns import discounted_returns
+from sb3_reinforce.estimators.returns import discounted_returns, lambda_returns
 from sb3_reinforce.policies.steps import all_finite
 from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer, RewardHook
 
 N_CRITIC_EPOCHS = 3
 # Natural steps are few and long, so the critic must do more to keep up.
 NATURAL_N_CRITIC_EPOCHS = 8
+CRITIC_MINIBATCH_SIZE = 128
+NATURAL_GAMMA = 0.995
+NATURAL_GAE_LAMBDA = 0.97
 
 
 class BaselineREINFORCE(REINFORCE):
@@ -30,11 +33,12 @@ class BaselineREINFORCE(REINFORCE):
     :param baseline: ``"value"``, a learned critic; a number; ``"leave_one_out"``; ``"greedy"``; or your own ``Baseline``.
     :param critic_learning_rate: A number, a schedule, or ``"auto"`` for 0.1 / E[|grad v|^2].
     :param n_critic_epochs: The critic's passes over each batch.
+    :param gae_lambda: Below 1, use lambda-returns, as SB3's GAE does. By default 1, and 0.97 with the natural gradient.
     :param bootstrap_truncated: At a time limit, let the critic stand in for the missing tail. By default if gamma < 1.
     :param group_size: This many episodes of an env share a start state. Without it, a batch is one group.
     :param n_steps: Each env starts episodes until it has made this many steps. By default 512 are shared among the envs.
     :param n_episodes: In place of ``n_steps``: exactly this many episodes for each env and update.
-    :param gamma: The discount factor.
+    :param gamma: The discount factor. By default 0.99, and 0.995 with the natural gradient.
     :param normalize_advantage: True standardises against earlier batches. ``"batch"`` and ``"group"`` add bias.
     :param discount_gradient: Multiply step t's gradient by gamma^t, as Sutton and Barto do.
     :param reward_to_go: False judges every step by the whole episode's return, G_0.
@@ -43,8 +47,10 @@ class BaselineREINFORCE(REINFORCE):
     :param target_kl: The mean KL divergence of a natural step, as a number or a schedule.
     :param cg_max_steps: The conjugate-gradient iterations of a natural step.
     :param cg_damping: What a natural step adds to the Fisher matrix's diagonal.
+    :param auto_scale: Learn alike in any units of observation, action and reward. By default on, unless the optimizer is SGD.
     :param ent_coef: The coefficient of the entropy bonus.
     :param max_grad_norm: Actor and critic are clipped to this separately. None turns clipping off.
+    :param max_kl: A step is shortened until its mean KL divergence is at most this. ``"auto"`` is off if clipping is.
     :param reward_hook: Given each finished ``Episode``, returns the rewards to learn from.
     :param episode_step_limit: An episode that has not ended after this many steps is an error.
     :param buffer_memory_limit: A batch that needs more bytes than this is an error.
@@ -62,6 +68,7 @@ class BaselineREINFORCE(REINFORCE):
 
     algorithm: ClassVar[str] = "BaselineREINFORCE"
     _has_critic: ClassVar[bool] = True
+    _natural_defaults: ClassVar[dict[str, float]] = {"target_kl": 0.02, "cg_max_steps": 10, "cg_damping": 0.1}
 
     def __init__(
         self,
@@ -72,11 +79,12 @@ class BaselineREINFORCE(REINFORCE):
         baseline: str | float | Baseline = "value",
         critic_learning_rate: float | Schedule | str | None = None,
         n_critic_epochs: int | None = None,
+        gae_lambda: float | None = None,
         bootstrap_truncated: bool | None = None,
         group_size: int | None = None,
         n_steps: int | None = None,
         n_episodes: int | None = None,
-        gamma: float = 0.99,
+        gamma: float | None = None,
         normalize_advantage: bool | str = True,
         discount_gradient: bool = False,
         reward_to_go: bool = True,
@@ -85,8 +93,10 @@ class BaselineREINFORCE(REINFORCE):
         target_kl: float | Schedule | None = None,
         cg_max_steps: int | None = None,
         cg_damping: float | None = None,
+        auto_scale: bool | None = None,
         ent_coef: float = 0.0,
         max_grad_norm: float | None = 0.15,
+        max_kl: float | str | None = "auto",
         reward_hook: RewardHook | None = None,
         episode_step_limit: int = 100_000,
         buffer_memory_limit: int = 2**32,
@@ -105,6 +115,9 @@ class BaselineREINFORCE(REINFORCE):
     ) -> None:
         self.baseline, self.bootstrap_truncated, self.group_size = baseline, bootstrap_truncated, group_size
         self.critic_learning_rate, self.n_critic_epochs = critic_learning_rate, n_critic_epochs
+        self.gae_lambda = gae_lambda  # type: ignore[assignment]
+        if gamma is None:
+            gamma = NATURAL_GAMMA if natural_gradient else 0.99
         super().__init__(**check.taken_by(REINFORCE, locals()), **unknown)
         # Checked here alone: a saved model has its default rate filled in, and may be loaded with another baseline.
         check.refuse_if(
@@ -113,23 +126,31 @@ class BaselineREINFORCE(REINFORCE):
         )
 
     def compute_returns(self, batch: Batch) -> np.ndarray:
-        """As in ``REINFORCE``; but at a time limit the baseline may stand in for the rest of the episode."""
+        """As in ``REINFORCE``; but the baseline may stand in for what follows a time limit, and for part of every return."""
+        baseline, lengths = self._baseline, batch.episode_lengths
         # At gamma 1 nothing damps a critic that is fitted to its own predictions.
-        by_default = self._baseline.estimates_values and self.gamma < 1 and self.reward_to_go
-        if not (by_default if self.bootstrap_truncated is None else self.bootstrap_truncated):
+        by_default = baseline.estimates_values and self.gamma < 1 and self.reward_to_go
+        bootstraps = by_default if self.bootstrap_truncated is None else self.bootstrap_truncated
+        if not bootstraps and self.gae_lambda == 1:
             return super().compute_returns(batch)
-        return discounted_returns(batch.rewards, batch.episode_lengths, self.gamma, self._baseline.tail_values(batch))
+        tails = baseline.tail_values(batch) if bootstraps else np.zeros(len(lengths))
+        if self.gae_lambda == 1:
+            return discounted_returns(batch.rewards, lengths, self.gamma, tails)
+        return lambda_returns(batch.rewards, self._predictions(batch), lengths, self.gamma, self.gae_lambda, tails)
 
     def compute_advantages(self, batch: Batch) -> np.ndarray:
         """G_t - b_t for each step. The baseline's b_t is left in ``batch.values``."""
         if batch.greedy is not None:
             batch.greedy.returns = self.compute_returns(batch.greedy)
+        batch.values = self._predictions(batch)
+        return batch.returns - batch.values
+
+    def _predictions(self, batch: Batch) -> np.ndarray:
         values = np.asarray(self._baseline.predict(batch), dtype=np.float64)
         if values.shape != (len(batch),) or not all_finite(values):
             flaw = f"shape {values.shape}" if all_finite(values) else "a NaN or infinity, which would make the gradient NaN"
             raise ValueError(f"The baseline must give {len(batch)} finite values, one per step. It gave {flaw}.")
-        batch.values = values
-        return batch.returns - values
+        return values
 
     def update_baseline(self, batch: Batch) -> None:
         """Let the baseline learn from ``batch.returns``."""
@@ -154,7 +175,19 @@ class BaselineREINFORCE(REINFORCE):
     def _default_critic_epochs(self) -> int:
         return NATURAL_N_CRITIC_EPOCHS if self.natural_gradient else N_CRITIC_EPOCHS
 
+    def _critic_minibatch_size(self) -> int | None:
+        return CRITIC_MINIBATCH_SIZE if self.normalize_advantage and (self.natural_gradient or self.gae_lambda < 1) else None
+
     def _check_arguments(self) -> None:
+        can_bootstrap = self._baseline.estimates_values and self.reward_to_go and not self.stepwise
+        if self.gae_lambda is None:
+            self.gae_lambda = NATURAL_GAE_LAMBDA if self.natural_gradient and can_bootstrap else 1.0
+        check.require_fraction(self, "gae_lambda")
+        check.refuse_if(
+            self.gae_lambda < 1 and not can_bootstrap,
+            "Lambda-returns need a critic of the reward to go that stays fixed over a batch. "
+            "Delete gae_lambda, or use baseline='value' without stepwise and reward_to_go=False.",
+        )
         check.require_count(self, "n_critic_epochs", "group_size", optional=True)
         check.require(self, "bootstrap_truncated", self.bootstrap_truncated in (None, True, False), "True, False or None")
         super()._check_arguments()

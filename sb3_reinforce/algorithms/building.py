@@ -7,6 +7,7 @@ import torch as th
 from torch import nn
 
 from sb3_reinforce.policies import catalogue
+from sb3_reinforce.policies.handover import mark_extractors
 from sb3_reinforce.policies.methods import PolicyMethods
 from sb3_reinforce.policies.steps import Steps
 from sb3_reinforce.shortcuts import stock
@@ -45,6 +46,8 @@ def build_policy(model: Any) -> Any:
     if hasattr(policy, SHARING):
         # SB3's policy.save() leaves this argument out, and policy.load() would then put the critic's extractor in the actor.
         policy._get_constructor_parameters = partial(_constructor_parameters, policy)
+        if not policy.share_features_extractor:
+            policy._register_state_dict_hook(mark_extractors)
     return policy
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_reinforce.algorithms.scaling import Scaling
 from sb3_reinforce.estimators.batch import Samples
 from sb3_reinforce.estimators.divergence import AutogradDivergence
 from sb3_reinforce.estimators.networks import AutogradNetwork, Network, flat
@@ -18,7 +19,7 @@ from sb3_reinforce.policies.steps import Steps
 from sb3_reinforce.ranks import Ranks
 from sb3_reinforce.shortcuts import stock
 from sb3_reinforce.shortcuts.acting import QuickActor
-from sb3_reinforce.shortcuts.flat_optimizer import FlatWeights
+from sb3_reinforce.shortcuts.flat_optimizer import FlatWeights, VectorWeights
 from sb3_reinforce.shortcuts.numpy_network import NumpyNetwork
 from sb3_reinforce.shortcuts.numpy_policy import NumpyActor
 
@@ -26,20 +27,21 @@ from sb3_reinforce.shortcuts.numpy_policy import NumpyActor
 class Learner:
     """
     :param per_step: Whether the actor moves at every step, and so needs a quick optimizer as the critic does.
+    :param scaled: Whether steps are taken in standardised coordinates.
     """
 
-    def __init__(self, policy: Any, critic_optimizer: Any, q_net: nn.Linear | None, per_step: bool) -> None:
+    def __init__(self, policy: Any, critic_optimizer: Any, q_net: nn.Linear | None, per_step: bool, scaled: bool) -> None:
         # The gradient must be that of the policy that acted, so dropout and batch norm stay in evaluation mode.
         policy.set_training_mode(False)
         self.methods = methods = stock.methods_of(policy, q_net)
         self.actor: Network = self._numpy_actor() or AutogradNetwork(
             methods, self._log_prob_and_entropy, methods.parameters[0]
         )
-        quick = self.actor.network if per_step and isinstance(self.actor, NumpyActor) else self.actor
-        self.actor_weights = _bind(quick, policy.optimizer, "policy")
+        quick = self.actor.network if isinstance(self.actor, NumpyActor) else self.actor
+        self.actor_weights = _bind(quick, policy.optimizer, "policy", per_step)
         self._critic_optimizer = critic_optimizer
         if critic_optimizer is not None:
-            self.critic_weights = _bind(self.critic, critic_optimizer, "critic")
+            self.critic_weights = _bind(self.critic, critic_optimizer, "critic", True)
         # Binding may have moved the weights in memory, so what depends on their place comes after it.
         self.quick_actor = QuickActor.of(methods)
         self._layout = stock.Layout(policy, q_net)
@@ -47,6 +49,8 @@ class Learner:
         self._trainable = [parameter.requires_grad for parameter in self._parameters]
         self._buffers = list(policy.buffers())
         self.input_statistics = InputStatistics(methods)
+        networks = {"actor": self.actor} | ({} if critic_optimizer is None else {"critic": self.critic})
+        self.scaling = Scaling(methods, networks, scaled)
 
     def _numpy_actor(self) -> NumpyActor | None:
         network, form = stock.numpy_actor(self.methods), stock.closed_form(self.methods)
@@ -119,10 +123,10 @@ class Learner:
         return MeanDivergence(chunks, sum(len(steps.actions) for steps in sample), ranks)
 
 
-def _bind(network: Network, optimizer: th.optim.Optimizer, whose: str) -> Weights:
-    if isinstance(network, NumpyNetwork) and FlatWeights.suits(network, optimizer):
-        return FlatWeights(network, optimizer, whose)
-    return Weights(network.parameters, optimizer, whose)
+def _bind(network: Network, optimizer: th.optim.Optimizer, whose: str, per_step: bool) -> Weights:
+    if not isinstance(network, NumpyNetwork):
+        return Weights(network.parameters, optimizer, whose)
+    return (FlatWeights if per_step and FlatWeights.suits(network, optimizer) else VectorWeights)(network, optimizer, whose)
 
 
 def stored_gradient(parameters: list[nn.Parameter]) -> np.ndarray:

@@ -1,28 +1,42 @@
 """Learning from whole episodes: how a batch is collected, and what surrounds its update. ``reinforce`` has the update."""
 
+import io
+import math
 from collections import deque
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
+import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_reinforce.algorithms import arguments as check
-from sb3_reinforce.algorithms.base import PolicyGradientAlgorithm
+from sb3_reinforce.algorithms.base import BOTH_NETWORKS, PolicyGradientAlgorithm
+from sb3_reinforce.algorithms.budget import warn_if_too_short
+from sb3_reinforce.algorithms.scaling import measure_rewards
 from sb3_reinforce.estimators.baselines import Baseline, ConstantBaseline
 from sb3_reinforce.estimators.batch import Batch
 from sb3_reinforce.estimators.critic import Critic, ValueBaseline
-from sb3_reinforce.estimators.normalization import BatchNormalizer, GroupNormalizer, Normalizer, RunningNormalizer
+from sb3_reinforce.estimators.normalization import (
+    BatchNormalizer,
+    GroupNormalizer,
+    Normalizer,
+    RunningNormalizer,
+    mean_over_ranks,
+)
 from sb3_reinforce.estimators.returns import discounted_returns
-from sb3_reinforce.rollouts.acting import refuse_non_finite
+from sb3_reinforce.rollouts.acting import clipping_report, refuse_non_finite
 from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer, RewardHook
-from sb3_reinforce.rollouts.episodes import play_rounds
-from sb3_reinforce.rollouts.plan import Plan
+from sb3_reinforce.rollouts.episodes import play_batch
+from sb3_reinforce.rollouts.plan import DEFAULT_BATCH_STEPS, Plan
 
 LEARNING_RATE = 4e-3
 CRITIC_LEARNING_RATE = 3e-3
 MAX_RATE_GROWTH = 2
+#: The inputs are measured on this share of a batch's steps, within these limits.
+MEASURED_SHARE, MEASURED_ROWS = 0.25, (256, 2048)
 NORMALIZATIONS = (True, False, "batch", "group")
 FINISHED, STOPPED, FAILED = range(3)
 
@@ -39,6 +53,7 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
     rollout_buffer: MonteCarloRolloutBuffer  # type: ignore[assignment]
     group_size: int | None = None
     n_critic_epochs: int | None = None
+    _warned_of_few_updates = False
 
     def __init__(
         self,
@@ -64,7 +79,14 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         self._n_steps = value
 
     def _plan(self) -> Plan:
-        return Plan(self._n_steps, self.n_episodes, self.group_size, self._baseline, self.n_envs, self._ranks.count)
+        arguments = self._n_steps, self.n_episodes, self.group_size, self._baseline, self.n_envs, self._ranks.count
+        return Plan(*arguments, self._default_batch_steps(), self._total_episodes, self._total_episodes - self._episode_num)
+
+    def _default_batch_steps(self) -> int:
+        return DEFAULT_BATCH_STEPS
+
+    def _episode_multiple(self) -> int:
+        return self._plan().episode_multiple
 
     def collect_rollouts(  # type: ignore[override]
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: MonteCarloRolloutBuffer, n_rollout_steps: int | None
@@ -77,19 +99,21 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
             if outcome != FINISHED:
                 rollout_buffer.reset()
             # Every rank reports here whatever happened to it, so that none is left waiting.
-            steps, outcomes = self._ranks.each(self.num_timesteps - before, outcome).T
-        self.num_timesteps = before + int(steps.sum())
+            n_episodes = len(rollout_buffer.get().groups) if outcome == FINISHED else 0
+            steps, episodes, outcomes = self._ranks.each(self.num_timesteps - before, n_episodes, outcome).T
+        self._batch_steps = int(steps.sum())
+        self.num_timesteps, self._episode_num = before + self._batch_steps, self._episode_num + int(episodes.sum())
         if outcomes.max() == FAILED:
             raise RuntimeError(f"Rank {outcomes.argmax()} raised an error while collecting. Read its output for the cause.")
         return bool(outcomes.max() == FINISHED)
 
     def _collect(self, env: VecEnv, callback: BaseCallback, buffer: MonteCarloRolloutBuffer, n_steps: int | None) -> bool:
-        callback.on_rollout_start()
-        buffer.reset()
-        before = self.num_timesteps
-        interaction, plan = self._interaction(env, callback, self.sde_sample_freq), replace(self._plan(), n_steps=n_steps)
+        interaction = self._start_rollout(env, callback, self.sde_sample_freq)
+        before, plan = self.num_timesteps, self._plan()
+        if n_steps != plan.steps_per_env:
+            plan = replace(plan, n_steps=n_steps)
         needed_reset, self._needs_reset = self._needs_reset, True
-        between_episodes = play_rounds(interaction, buffer, plan, needed_reset, self.episode_step_limit, self.reward_hook)
+        between_episodes = play_batch(interaction, buffer, plan, needed_reset, self.episode_step_limit, self.reward_hook)
         if between_episodes is None:
             return False
         self._needs_reset = not between_episodes
@@ -99,33 +123,63 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
 
     def _uncounted_batch(self) -> Batch:
         env = self._required_env()
-        callback, kept = self._init_callback(None), (self.num_timesteps, self.ep_info_buffer, self.ep_success_buffer)
+        callback, kept = (
+            self._init_callback(None),
+            (self.num_timesteps, self._episode_num, self.ep_info_buffer, self.ep_success_buffer),
+        )
         self.ep_info_buffer, self.ep_success_buffer = deque(maxlen=0), deque(maxlen=0)
-        self._needs_reset |= self._last_obs is None
         try:
             self.collect_rollouts(env, callback, self.rollout_buffer, self.n_steps)
         finally:
-            self.num_timesteps, self.ep_info_buffer, self.ep_success_buffer = kept
+            self.num_timesteps, self._episode_num, self.ep_info_buffer, self.ep_success_buffer = kept
         return self.rollout_buffer.get()
 
     # Around the update
 
     def _before_update(self) -> None:
         super()._before_update()
-        self._prepare_baseline(self.rollout_buffer.get())
+        self._measured = self._prepare(self.rollout_buffer.get(), BOTH_NETWORKS)
 
-    def _prepare_baseline(self, batch: Batch) -> None:
+    def _prepare(self, batch: Batch, names: tuple[str, ...]) -> bool:
+        """Find the scales that the update needs. Returns whether the inputs were measured, as only a first batch's are."""
         refuse_non_finite("reward", batch.rewards)  # a callback may have edited them
-        if isinstance(self._baseline, ValueBaseline) and not self.running_statistics:
-            self._critic().calibrate(batch, discounted_returns(batch.rewards, batch.episode_lengths, self.gamma))
+        scaling, statistics = self._learner.scaling, self.running_statistics
+        scaling.note_untouched(statistics, self._initial_fingerprints or {}, names)
+        if self.normalize_advantage:
+            dropped = measure_rewards(statistics, batch.rewards, self._ranks)
+            new = self.auto_scale and statistics.get("critic is untouched")
+            if (dropped or new) and isinstance(self._baseline, ValueBaseline):
+                returns = discounted_returns(batch.rewards, batch.episode_lengths, self.gamma)
+                scaling.flatten_critic(mean_over_ranks(returns, self._ranks))
+        untouched = any(statistics.get(f"{name} is untouched") for name in names)
+        if first := bool(self.auto_scale) and (untouched or scaling.awaits_inputs(statistics)):
+            self._measure_batch(batch, names)
+        return first
+
+    def _measure_batch(self, batch: Batch, names: tuple[str, ...] = BOTH_NETWORKS) -> None:
+        learner, (fewest, most) = self._learner, MEASURED_ROWS
+        n_rows = min(max(int(MEASURED_SHARE * len(batch)), fewest), most) if self._n_updates else most
+        sample = batch.sample(n_rows, learner.methods.recurrent) if learner.scaling.first_layers else []
+        self._measure_inputs(batch.in_chunks(learner.methods.recurrent), sample, names)
 
     def _after_update(self) -> None:
-        batch, learner = self.rollout_buffer.get(), self._learner
+        batch = self.rollout_buffer.get()
         if hasattr(batch, "advantages"):
             self._normalizer().update(np.asarray(batch.advantages), batch)
-        learner.input_statistics.update(batch.in_chunks(learner.methods.recurrent), self._ranks)
+        if not self._measured:
+            self._measure_batch(batch)
         self._report |= {"episodes_per_update": len(batch.episode_lengths), "dropped_fraction": self._dropped_fraction}
+        self._report |= clipping_report(batch.storage.actions, self.policy)
         self._n_updates += 1
+
+    def _log_update(self) -> None:
+        super()._log_update()
+        if not self._warned_of_few_updates and self._total_episodes == math.inf and not self._ranks.index:
+            n_updates = self._n_updates + max(0, self._total_timesteps - self.num_timesteps) / self._batch_steps
+            episode_steps = len(batch := self.rollout_buffer.get()) / len(batch.episode_lengths)
+            self._warned_of_few_updates = warn_if_too_short(
+                n_updates, self._total_timesteps, self._batch_steps, episode_steps, self.n_envs
+            )
 
     # The parts of the update. They keep no state, so a callback may change an argument at any time.
 
@@ -135,6 +189,9 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
     def _default_critic_epochs(self) -> int:
         raise NotImplementedError
 
+    def _critic_minibatch_size(self) -> int | None:
+        return None
+
     def _critic(self) -> Critic:
         learner = self._learner
         return Critic(
@@ -142,11 +199,14 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
             learner.critic,
             learner.critic_weights,
             self.n_critic_epochs or self._default_critic_epochs(),
+            self._critic_minibatch_size(),
             self.max_grad_norm,
             standardise=bool(self.normalize_advantage),
+            units=partial(learner.scaling.units, learner.critic.parameters, self.running_statistics),
             auto_rate=self.critic_learning_rate == "auto",
             statistics=self.running_statistics,
             ranks=self._ranks,
+            rng=self._rng,
             report=self._report,
         )
 
@@ -201,10 +261,13 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         self._check_arguments()
         self.rollout_buffer.max_bytes = self.buffer_memory_limit
         if self._ranks.count > 1:
-            state = (self.get_parameters(), self.running_statistics, self.num_timesteps)
-            parameters, self.running_statistics, self.num_timesteps = self._ranks.from_first(state)
+            th.save(self.get_parameters(), content := io.BytesIO())
+            shared = ("running_statistics", "num_timesteps", "_episode_num", "_initial_fingerprints")
+            weights, *values = self._ranks.from_first([content.getvalue(), *(getattr(self, name) for name in shared)])
+            for name, value in zip(shared, values, strict=True):
+                setattr(self, name, value)
             if self._ranks.index:
-                self.set_parameters(parameters)
+                self.set_parameters(th.load(io.BytesIO(weights), map_location=self.device, weights_only=True))
         return result
 
     @classmethod

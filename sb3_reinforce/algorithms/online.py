@@ -4,27 +4,32 @@ import warnings
 from typing import Any, ClassVar
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_reinforce.algorithms import arguments as check
-from sb3_reinforce.algorithms.base import PolicyGradientAlgorithm
+from sb3_reinforce.algorithms.base import BOTH_NETWORKS, PolicyGradientAlgorithm
 from sb3_reinforce.algorithms.learner import Learner
+from sb3_reinforce.algorithms.scaling import measure_rewards, reward_size
+from sb3_reinforce.estimators.batch import MAX_CHUNK_VALUES
 from sb3_reinforce.estimators.critic import fit_report, set_auto_rate
 from sb3_reinforce.estimators.temporal_difference import Directions, TemporalDifference
-from sb3_reinforce.estimators.weights import checked_norm
 from sb3_reinforce.policies.catalogue import is_recurrent
 from sb3_reinforce.policies.steps import Observations, Steps, map_observations
 from sb3_reinforce.ranks import Ranks
-from sb3_reinforce.rollouts.acting import refuse_non_finite
+from sb3_reinforce.rollouts.acting import clipping_report, refuse_non_finite
 from sb3_reinforce.rollouts.interaction import Transition
 
 #: A rollout is this many steps over all envs. It paces logs and rollout callbacks; updates happen inside it.
 ROLLOUT_STEPS = 1000
 #: The logged figures are means over one update in this many.
 LOG_EVERY = 16
-STATISTICS_CHUNK = 128
+#: With auto_scale, the first rollout is a short one that finds the inputs' scales: this many steps, and 16 of each env.
+FIRST_ROLLOUT_STEPS = 128
+#: Until then gradients are clipped to this, so that inputs of any size leave the optimizer's state unharmed.
+FIRST_ROLLOUT_NORM = 10.0
 LEARNING_RATE = 1e-4
 CRITIC_LEARNING_RATE = 1e-3
 MAX_RATE_GROWTH = 4
@@ -35,9 +40,12 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
     _has_critic: ClassVar[bool] = True
     discount_gradient = False
     _memory: TemporalDifference
-    #: This rollout's values, targets and figures for the log, and its steps for the input statistics.
-    _samples: list[tuple[np.ndarray, np.ndarray, tuple[float, ...]]]
+    #: This rollout's values, targets, actions and figures for the log; and its steps and rewards for the statistics.
+    _samples: list[tuple[np.ndarray, np.ndarray, np.ndarray, tuple[float, ...]]]
     _seen: list[Steps]
+    _rewards: list[np.ndarray]
+    #: Rbar. It stays 0 unless the class learns it.
+    average_reward = 0.0
 
     def __init__(
         self, *, actor_lambda: float, critic_lambda: float, critic_learning_rate: float | Schedule | str | None, **shared: Any
@@ -47,38 +55,75 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, *unused: Any, **also_unused: Any) -> bool:
         """Act and update for one rollout. Returns False if a callback stopped it."""
-        callback.on_rollout_start()
         # A2C draws gSDE's noise afresh for each update, which is every n_steps.
-        interaction = self._interaction(env, callback, self.sde_sample_freq if self.sde_sample_freq > 0 else self.n_steps)
-        if self._needs_reset:
-            interaction.reset()
-            self._on_env_reset()
-        refuse_non_finite("observation", self._last_obs)
-        learner, stop = self._learner, self.num_timesteps + ROLLOUT_STEPS
-        if self.num_timesteps < self._total_timesteps:
-            stop = min(stop, self._total_timesteps)
-        self._memory.follow(learner.actor, learner.critic)
-        scheduled = self._is_scheduled()
-        self._samples, self._seen = [], []
-        self._needs_reset = True  # unless the rollout ends in good order
+        interaction = self._start_rollout(env, callback, self.sde_sample_freq if self.sde_sample_freq > 0 else self.n_steps)
+        self._samples, self._seen, self._rewards = [], [], []
+        learner, stop = self._bind_learner(), self.num_timesteps + self._rollout_steps()
+        needs_reset, self._needs_reset = self._needs_reset, True  # unless the rollout ends in good order
+        follows_rates, n_envs = interaction.listening or self._is_scheduled(), self.n_envs
         self._set_learning_rates()
-        transitions = interaction.transitions()
-        while transition := next(transitions, None):
-            if interaction.listening and self._learner is not learner:  # a callback changed the policy or an optimizer
-                learner = self._learner
-                self._memory.follow(learner.actor, learner.critic)
-                interaction.methods, interaction.quick_actor = learner.methods, learner.quick_actor
-                transitions = interaction.transitions()
-            if scheduled:
-                self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
-                self._set_learning_rates()
-            if ended := self._learn_from(transition, learner):
-                interaction.record_episodes(ended)
-            if self.num_timesteps >= stop:
-                self._needs_reset = False
-                callback.on_rollout_end()
-                return True
-        return False
+        while self.num_timesteps < stop:
+            if needs_reset or interaction.disturbed:
+                interaction.reset()
+                self._memory = TemporalDifference(n_envs, self.n_steps)
+                self._bind_learner()
+            needs_reset = False
+            refuse_non_finite("observation", self._last_obs)
+            interaction.methods, interaction.quick_actor = learner.methods, learner.quick_actor
+            for transition in interaction.transitions():
+                if replaced := interaction.listening and self._learner is not learner:  # by a callback
+                    learner = self._bind_learner()
+                if follows_rates and (self._is_scheduled() or self._rates != self._rate_arguments()):
+                    self._update_current_progress_remaining(self.num_timesteps - n_envs, self._total_timesteps)
+                    self._set_learning_rates()
+                if ended := self._learn_from(transition, learner):
+                    interaction.record_episodes(ended)
+                    self._episode_num += len(ended)
+                    stop = stop if self._episode_num < self._total_episodes else 0
+                if replaced or self.num_timesteps >= stop:
+                    break
+            else:
+                if not interaction.disturbed:
+                    return False
+        self._needs_reset = interaction.disturbed
+        callback.on_rollout_end()
+        return True
+
+    def _rollout_steps(self) -> int:
+        steps = max(FIRST_ROLLOUT_STEPS, 16 * self.n_envs) if self._awaits_scales else ROLLOUT_STEPS
+        return min(steps, self._total_timesteps - self.num_timesteps) if self._has_budget_left() else steps
+
+    def _bind_learner(self) -> Learner:
+        """The current learner, with its weights set to step in the units measured so far."""
+        learner, statistics = self._learner, self.running_statistics
+        size = reward_size(statistics).value if self.auto_scale else 1.0
+        self._unit = size or 1.0
+        self._memory.follow(learner.actor, learner.critic, self._unit)
+        self._awaits_reward = not size
+        self._awaits_scales = learner.scaling.awaits_inputs(statistics)
+        self._max_norm = min(self.max_grad_norm or np.inf, FIRST_ROLLOUT_NORM) if self._awaits_scales else self.max_grad_norm
+        self._keeps_steps = bool(learner.input_statistics or learner.scaling.first_layers)
+        for weights in (learner.actor_weights, learner.critic_weights):
+            weights.units = learner.scaling.units(weights.parameters, statistics, self._unit)
+        return learner
+
+    def _meet_first_rewards(self, learner: Learner, rewards: np.ndarray) -> None:
+        """Until one is paid there is no unit for values, and the random ones of an untouched critic could be of any size."""
+        statistics = self.running_statistics
+        if "critic is untouched" not in statistics:
+            learner.scaling.note_untouched(statistics, self._initial_fingerprints or {}, BOTH_NETWORKS)
+            if self.auto_scale and statistics["critic is untouched"]:
+                learner.scaling.flatten_critic(0.0)
+        if self.auto_scale and rewards.any():
+            measure_rewards(statistics, rewards, self._ranks)
+            self._bind_learner()
+
+    def _rate_arguments(self) -> tuple[Any, ...]:
+        return self.learning_rate, self.lr_schedule, self.critic_learning_rate
+
+    def _set_learning_rates(self) -> None:
+        super()._set_learning_rates()
+        self._rates = self._rate_arguments()
 
     def _is_scheduled(self) -> bool:
         return callable(self.learning_rate) or callable(self.critic_learning_rate)
@@ -91,6 +136,8 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
         successors, terminal = self._successors(ended)
         refuse_non_finite("observation", successors)
         refuse_non_finite("reward", rewards)
+        if self._awaits_reward or not self._n_updates:
+            self._meet_first_rewards(learner, rewards)
 
         def next_values() -> np.ndarray:
             values = learner.critic.output(Steps(successors))[:, 0]
@@ -106,8 +153,10 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
             memory.discounts = memory.discounts * self.gamma
         if ended or idle is not None:
             memory.end_episodes(dones if idle is None else dones | idle)
-        if learner.input_statistics and (live is None or live.any()):
-            self._seen.append(steps if live is None else steps.take(live.nonzero()[0]))
+        if live is None or live.any():
+            self._rewards.append(rewards if live is None else rewards[live])
+            if self._keeps_steps:
+                self._seen.append(steps if live is None else steps.take(live))
         return list(ended.values())
 
     def _successors(self, ended: dict[int, dict[str, Any]]) -> tuple[Observations, Any]:
@@ -132,31 +181,41 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
 
     def _update(
         self, learner: Learner, steps: Steps, targets: np.ndarray, discounts: np.ndarray, live: np.ndarray | None
-    ) -> Directions:
-        """w += alpha_w delta z_w, and theta += alpha delta z_theta."""
+    ) -> None:
+        """w += alpha_w delta z_w, and theta += alpha delta z_theta. An error or Ctrl-C inside it undoes all of it."""
         decays = (self.gamma * self.actor_lambda, self.gamma * self.critic_lambda)
         found = self._memory.directions(learner.actor, learner.critic, steps, targets, discounts, live, decays, self.ent_coef)
-        norm = checked_norm(found.actor, "policy")  # before the critic moves, so that a refusal changes nothing
-        if self.critic_learning_rate == "auto":
-            checked_norm(found.critic, "critic")
-            set_auto_rate(learner.critic, learner.critic_weights, steps, 1.0, self.running_statistics, self._ranks)
-        critic_norm = learner.critic_weights.ascend(found.critic, self.max_grad_norm)
-        learner.actor_weights.ascend(found.actor, self.max_grad_norm)
-        if self._n_updates % LOG_EVERY == 0 or not self._samples:
+        undo_actor, undo_critic = learner.actor_weights.snapshot(), learner.critic_weights.snapshot()
+        before = self.running_statistics.copy(), self._n_updates, self.average_reward
+        try:
+            norm, critic_norm = self._move(learner, steps, found)
+            self._n_updates += 1
+        except BaseException:
+            undo_actor()
+            undo_critic()
+            self.running_statistics, self._n_updates, self.average_reward = before
+            raise
+        if self._n_updates % LOG_EVERY == 1 or not self._samples:
             log_probs, entropies = found.actor_pass.output.T
             figures = (-(found.deltas * discounts * log_probs).mean(), -entropies.mean(), norm, critic_norm)
-            self._samples.append((found.values, found.values + found.deltas, figures))
-        self._n_updates += 1
-        return found
+            self._samples.append((found.values, found.values + found.deltas, steps.actions, figures))
+
+    def _move(self, learner: Learner, steps: Steps, found: Directions) -> tuple[float, float]:
+        """Returns the norms of the actor's direction and of the critic's."""
+        if self.critic_learning_rate == "auto":
+            set_auto_rate(learner.critic, learner.critic_weights, steps, self._unit, 1.0, self.running_statistics, self._ranks)
+        norm = learner.actor_weights.ascend(found.actor, self._max_norm)
+        return norm, learner.critic_weights.ascend(found.critic, self._max_norm)
 
     def train(self) -> None:
         """The weights have already moved. This ends a rollout: it updates the input statistics, and logs."""
         with self._one_update():
             if self._samples:
-                values, targets, figures = zip(*self._samples, strict=True)
+                values, targets, actions, figures = zip(*self._samples, strict=True)
                 names = ("policy_loss", "entropy_loss", "grad_norm", "critic_grad_norm")
                 self._report |= zip(names, np.mean(figures, axis=0).tolist(), strict=True)
                 self._report |= fit_report(np.concatenate(values), np.concatenate(targets))
+                self._report |= clipping_report(np.concatenate(actions), self.policy)
             for name, optimizer in (("learning_rate", self.policy.optimizer), ("critic_learning_rate", self.critic_optimizer)):
                 self._report[name] = optimizer.param_groups[0]["lr"]  # type: ignore[union-attr]
 
@@ -164,10 +223,15 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
         """The rates were set at each step."""
 
     def _after_update(self) -> None:
-        groups = (self._seen[start : start + STATISTICS_CHUNK] for start in range(0, len(self._seen), STATISTICS_CHUNK))
-        if self._seen:
-            self._learner.input_statistics.update(map(Steps.joined, groups), self._ranks)
-        self._samples, self._seen = [], []
+        if self._rewards:
+            if self.auto_scale and measure_rewards(self.running_statistics, np.concatenate(self._rewards), self._ranks):
+                self._learner.scaling.flatten_critic(0.0)
+                self.average_reward = 0.0
+            width = spaces.flatdim(self.observation_space) + spaces.flatdim(self.action_space)
+            size = max(1, MAX_CHUNK_VALUES // (width * self.n_envs))
+            chunks = [Steps.joined(self._seen[start : start + size]) for start in range(0, len(self._seen), size)]
+            self._measure_inputs(chunks, chunks, n_envs=self.n_envs)
+        self._samples, self._seen, self._rewards = [], [], []
 
     def _on_env_reset(self) -> None:
         super()._on_env_reset()
@@ -198,7 +262,7 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
     def _setup_model(self) -> None:
         super()._setup_model()
         self._memory = TemporalDifference(self.n_envs, self.n_steps)
-        self._samples, self._seen = [], []
+        self._samples, self._seen, self._rewards = [], [], []
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_memory", "_samples", "_seen"]
+        return [*super()._excluded_save_params(), "_memory", "_samples", "_seen", "_rewards", "_rates"]

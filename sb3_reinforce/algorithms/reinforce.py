@@ -18,10 +18,12 @@ from sb3_reinforce.estimators.step_rules import natural_step, optimizer_steps
 from sb3_reinforce.policies.catalogue import is_recurrent
 from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer, RewardHook
 
-NATURAL_DEFAULTS = {"target_kl": 0.01, "cg_max_steps": 10, "cg_damping": 0.1}
-NATURAL_CRITIC_LEARNING_RATE = 8e-3
-# The Fisher matrix is estimated on at most this many chunks, as their activations are all kept.
-FISHER_CHUNKS = 4
+MAX_KL = 0.002
+NATURAL_BATCH_STEPS = 2048
+NATURAL_CRITIC_LEARNING_RATE = 3e-3
+# The KL of a step, and the Fisher matrix of a natural one, are measured on at most this many steps.
+KL_ROWS = 512
+FISHER_ROWS = 4096
 # A stepwise update takes hundreds of optimizer steps on each batch.
 STEPWISE_LEARNING_RATES = (1e-4, 1e-3)
 
@@ -45,8 +47,10 @@ class REINFORCE(MonteCarloAlgorithm):
     :param target_kl: The mean KL divergence of a natural step, as a number or a schedule.
     :param cg_max_steps: The conjugate-gradient iterations of a natural step.
     :param cg_damping: What a natural step adds to the Fisher matrix's diagonal.
+    :param auto_scale: Learn alike in any units of observation, action and reward. By default on, unless the optimizer is SGD.
     :param ent_coef: The coefficient of the entropy bonus.
     :param max_grad_norm: Actor and critic are clipped to this separately. None turns clipping off.
+    :param max_kl: A step is shortened until its mean KL divergence is at most this. ``"auto"`` is off if clipping is.
     :param reward_hook: Given each finished ``Episode``, returns the rewards to learn from.
     :param episode_step_limit: An episode that has not ended after this many steps is an error.
     :param buffer_memory_limit: A batch that needs more bytes than this is an error.
@@ -63,6 +67,7 @@ class REINFORCE(MonteCarloAlgorithm):
     """
 
     algorithm: ClassVar[str] = "REINFORCE"
+    _natural_defaults: ClassVar[dict[str, float]] = {"target_kl": 0.01, "cg_max_steps": 10, "cg_damping": 0.1}
 
     def __init__(
         self,
@@ -81,8 +86,10 @@ class REINFORCE(MonteCarloAlgorithm):
         target_kl: float | Schedule | None = None,
         cg_max_steps: int | None = None,
         cg_damping: float | None = None,
+        auto_scale: bool | None = None,
         ent_coef: float = 0.0,
         max_grad_norm: float | None = 0.15,
+        max_kl: float | str | None = "auto",
         reward_hook: RewardHook | None = None,
         episode_step_limit: int = 100_000,
         buffer_memory_limit: int = 2**32,
@@ -101,7 +108,7 @@ class REINFORCE(MonteCarloAlgorithm):
     ) -> None:
         self.discount_gradient, self.reward_to_go, self.stepwise = discount_gradient, reward_to_go, stepwise
         self.natural_gradient, self.target_kl = natural_gradient, target_kl
-        self.cg_max_steps, self.cg_damping = cg_max_steps, cg_damping
+        self.cg_max_steps, self.cg_damping, self.max_kl = cg_max_steps, cg_damping, max_kl
         if to_delete := [*unknown, *foreign_buffer(rollout_buffer_class)]:
             # PPO has a target_kl too, and one message must list all that its script has to lose.
             check.refuse_arguments(type(self), to_delete + self._idle_natural_arguments())
@@ -133,7 +140,8 @@ class REINFORCE(MonteCarloAlgorithm):
     def policy_loss(self, data: Samples) -> th.Tensor:
         """The loss of one chunk of the batch: a **sum** over its rows, which ``update_policy`` divides by a constant."""
         log_prob, entropy = self.log_prob_and_entropy(data)
-        return -(data.advantages * log_prob + self.ent_coef * entropy).sum()
+        bonus = self.ent_coef * entropy if self.ent_coef else 0.0
+        return -(data.advantages * log_prob + bonus).sum()
 
     def log_prob_and_entropy(self, data: Samples) -> tuple[th.Tensor, th.Tensor]:
         """ln pi(A_t | S_t) and the entropy of pi(. | S_t) for each row, with any masks and memory."""
@@ -142,18 +150,19 @@ class REINFORCE(MonteCarloAlgorithm):
     def update_policy(self, batch: Batch) -> None:
         """Standardise ``batch.advantages``, differentiate ``policy_loss``, and take one step. It may be called repeatedly."""
         learner, advantages = self._learner, self._standardised_advantages(batch)
-        sample = batch.sample(FISHER_CHUNKS if self.natural_gradient else 1, learner.methods.recurrent)
+        sample = batch.sample(FISHER_ROWS if self.natural_gradient else KL_ROWS, learner.methods.recurrent)
         divergence = learner.divergence(sample, self._ranks)
         self._report["entropy_loss"] = -divergence.entropy()
         self._report["policy_loss"] = self._backpropagate(batch, advantages, batch.chunks(learner.methods.recurrent))
         weights = learner.actor_weights if self.natural_gradient else learner.weights_with_gradient(self._ranks)
+        weights.units = learner.scaling.units(weights.parameters, self.running_statistics)
         gradient = self._gradient(batch, weights.parameters)
         if self.natural_gradient:
-            target_kl, iterations, damping = (getattr(self, name) or value for name, value in NATURAL_DEFAULTS.items())
+            target_kl, iterations, damping = (getattr(self, name) or value for name, value in self._natural_defaults.items())
             self._report |= natural_step(weights, gradient, divergence, self._rate_now(target_kl), int(iterations), damping)
         else:
             gradients = self._stepwise_gradients(batch, advantages, weights.parameters) if self.stepwise else [gradient]
-            self._report |= optimizer_steps(weights, gradients, divergence, self.max_grad_norm)
+            self._report |= optimizer_steps(weights, gradients, divergence, self.max_grad_norm, self._max_kl())
 
     def update_baseline(self, batch: Batch) -> None:
         """Let the baseline learn from ``batch.returns``. ``REINFORCE`` has none."""
@@ -167,7 +176,7 @@ class REINFORCE(MonteCarloAlgorithm):
         """
         batch, learner = self._uncounted_batch(), self._learner
         with self._all_or_nothing(keep=fit_baseline):
-            self._prepare_baseline(batch)
+            self._prepare(batch, ("critic",))
             batch.returns = self.compute_returns(batch)
             batch.advantages = self.compute_advantages(batch)
             self._backpropagate(batch, self._standardised_advantages(batch), batch.chunks(learner.methods.recurrent))
@@ -216,7 +225,15 @@ class REINFORCE(MonteCarloAlgorithm):
     # Setting up
 
     def _make_learner(self) -> Learner:
-        return Learner(self.policy, self.critic_optimizer, self.q_net, per_step=self.stepwise)
+        return Learner(self.policy, self.critic_optimizer, self.q_net, per_step=self.stepwise, scaled=bool(self.auto_scale))
+
+    def _max_kl(self) -> float | None:
+        if isinstance(self.max_kl, str):
+            return None if self.max_grad_norm is None else MAX_KL
+        return self.max_kl
+
+    def _default_batch_steps(self) -> int:
+        return NATURAL_BATCH_STEPS if self.natural_gradient else super()._default_batch_steps()
 
     def _default_learning_rates(self) -> tuple[float | None, float]:
         if self.natural_gradient:
@@ -224,7 +241,7 @@ class REINFORCE(MonteCarloAlgorithm):
         return STEPWISE_LEARNING_RATES if self.stepwise else super()._default_learning_rates()
 
     def _idle_natural_arguments(self) -> list[str]:
-        return [name for name in NATURAL_DEFAULTS if getattr(self, name) is not None and not self.natural_gradient]
+        return [name for name in self._natural_defaults if getattr(self, name) is not None and not self.natural_gradient]
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
@@ -233,6 +250,9 @@ class REINFORCE(MonteCarloAlgorithm):
         if not callable(self.target_kl):
             check.require_positive(self, "target_kl", optional=True)
         check.require_count(self, "cg_max_steps", optional=True)
+        if self.max_kl != "auto":
+            check.require_positive(self, "max_kl", optional=True)
+            check.refuse_if(self.natural_gradient and self.max_kl, "target_kl sizes a natural step. Delete max_kl.")
         idle = ", ".join(self._idle_natural_arguments())
         check.refuse_if(idle, f"{idle} only applies with natural_gradient=True. Set that, or delete {idle}.")
         if self.stepwise:

@@ -16,7 +16,7 @@ from stable_baselines3.common.save_util import open_path
 
 from sb3_reinforce.extras import import_extra
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def write_safely(path: Any, content: io.BytesIO) -> None:
@@ -71,8 +71,8 @@ def _replace(target: Path, content: bytes) -> None:
             temporary.unlink()
 
 
-def check_zip(path: Any, algorithm: str) -> None:
-    """Refuse a file that is damaged, another algorithm's, or from a later release."""
+def check_zip(path: Any, algorithm: str) -> dict[str, Any]:
+    """The zip's data, still pickled. Refuses a file that is damaged, another algorithm's, or from a later release."""
     file = open_path(path, "r", suffix="zip")
     start = file.tell()
     try:
@@ -103,3 +103,4 @@ def check_zip(path: Any, algorithm: str) -> None:
         raise ValueError(f"{path} is damaged: it lacks {', '.join(missing)}. Use another copy or checkpoint.")
     if str(data.get("policy_class", {}).get("__module__")).startswith("sb3_contrib"):
         import_extra("sb3_contrib", "contrib")
+    return data

@@ -1,5 +1,6 @@
 """Whole episodes, laid end to end."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +13,7 @@ from sb3_reinforce.policies.steps import Observations, Steps, take
 # A chunk is what goes through a network at once, so these bound the memory of an update.
 MAX_CHUNK_ROWS = 1024
 MAX_CHUNK_VALUES = 2**21
+GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 @dataclass(frozen=True)
@@ -119,14 +121,24 @@ class Batch:
         for rows in self.chunks(whole_episodes):
             yield self.steps(rows)
 
-    def sample(self, n_chunks: int, whole_episodes: bool) -> list[Steps]:
-        """At most this many chunks, from all over the batch."""
-        chunks = self.chunks(whole_episodes)
-        if whole_episodes or len(chunks) <= n_chunks:
-            return [self.steps(rows) for rows in chunks[:: -(-len(chunks) // n_chunks)]]
-        # At random: every k-th row could miss some t of every episode.
-        drawn = np.random.default_rng(len(self)).choice(len(self), n_chunks * self.chunk_rows, replace=False)
-        return [self.steps(rows) for rows in np.split(np.sort(drawn), n_chunks)]
+    def sample(self, n_rows: int, whole_episodes: bool) -> list[Steps]:
+        """Chunks of about this many rows in all, from all over the batch; of fewer if the rows are large."""
+        n_rows, chunks = max(1, n_rows * self.chunk_rows // MAX_CHUNK_ROWS), self.chunks(whole_episodes)
+        if whole_episodes or len(self) <= n_rows:
+            return [self.steps(rows) for rows in chunks[:: math.ceil(len(self) / max(n_rows, self.chunk_rows))]]
+        # Every k-th row could miss some t of every episode. Multiples of the golden ratio fall evenly and never in step.
+        rows = (np.arange(n_rows) * GOLDEN_RATIO % 1 * len(self)).astype(np.int64)
+        return [self.steps(rows[start : start + self.chunk_rows]) for start in range(0, n_rows, self.chunk_rows)]
+
+    def minibatches(self, count: int, rng: np.random.Generator, whole_episodes: bool) -> list[np.ndarray]:
+        """The rows, shuffled into ``count`` parts. Some are repeated if there are not enough to go round."""
+        size = len(self.episode_lengths) if whole_episodes else len(self)
+        parts = np.array_split(np.resize(rng.permutation(size), max(size, count)), count)
+        if not whole_episodes:
+            return parts
+        return [
+            np.concatenate([self.first_steps[one] + np.arange(self.episode_lengths[one]) for one in part]) for part in parts
+        ]
 
     def in_time_order(self) -> list[np.ndarray]:
         """The rows of each env's first step, then those of each env's second, and so on."""

@@ -1,26 +1,27 @@
 """Baselines that are learned: the critic regressed on returns."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
-from torch import nn
 
 from sb3_reinforce.estimators.baselines import Baseline, refuse_groups
 from sb3_reinforce.estimators.batch import Batch
 from sb3_reinforce.estimators.networks import Network
 from sb3_reinforce.estimators.normalization import RunningMean, Statistics, mean_over_ranks
+from sb3_reinforce.estimators.scales import OUTLIER
+from sb3_reinforce.estimators.units import Units
 from sb3_reinforce.estimators.weights import Weights
-from sb3_reinforce.policies.catalogue import overrides
 from sb3_reinforce.policies.methods import PolicyMethods
 from sb3_reinforce.policies.steps import Steps, all_finite, stack
 from sb3_reinforce.ranks import Ranks
 
 TARGET_DECAY = 0.9
-CALIBRATION_MARGIN = 4
+#: The critic's unit is at least this share of its mean prediction.
+FINEST_UNIT = 1e-4
 AUTO_RATE = 0.1
 AUTO_RATE_SAMPLE = 8
 
@@ -32,7 +33,9 @@ def fit_report(values: np.ndarray, targets: np.ndarray) -> dict[str, float]:
     return {"value_loss": float(np.vdot(errors, errors)) / len(errors), "explained_variance": explained}
 
 
-def set_auto_rate(network: Network, critic: Weights, steps: Steps, load: float, statistics: Statistics, ranks: Ranks) -> None:
+def set_auto_rate(
+    network: Network, critic: Weights, steps: Steps, unit: float, load: float, statistics: Statistics, ranks: Ranks
+) -> None:
     """``critic_learning_rate="auto"``: alpha_w = 0.1 / E[|grad v|^2], over every step seen so far.
 
     :param load: The number of errors summed in one update, over its divisor. Many at once would overshoot and
@@ -40,12 +43,13 @@ def set_auto_rate(network: Network, critic: Weights, steps: Steps, load: float, 
     """
     n_rows, forward = len(steps.actions), network.forward_pass(steps)
     first_output = np.zeros_like(forward.output)
-    first_output[:, 0] = 1
+    first_output[:, 0] = 1 / unit
     if len(network.parameters) == 1:  # a linear critic's gradients cost too little to be worth sampling
-        squares = (forward.row_gradients(first_output) ** 2).sum(axis=1)
+        gradients = list(forward.row_gradients(first_output))
     else:
         rows = np.unique(np.linspace(0, n_rows - 1, AUTO_RATE_SAMPLE).astype(int))
-        squares = np.array([(forward.gradient(first_output * (np.arange(n_rows) == row)[:, None]) ** 2).sum() for row in rows])
+        gradients = [forward.gradient(first_output * (np.arange(n_rows) == row)[:, None]) for row in rows]
+    squares = np.square([critic.units.standardise_gradient(gradient) for gradient in gradients]).sum(axis=1)
     square, count, load = ranks.mean(np.array([squares.mean(), n_rows, load], dtype=np.float64)).tolist()
     expected = RunningMean(statistics, "value_gradient_square", decay=1.0).add(square, count)
     for group in critic.optimizer.param_groups:
@@ -58,7 +62,9 @@ class Critic:
 
     With one output for each action it is q(S_t, a, w), and only that of the action taken is regressed.
 
-    :param standardise: Fit in units of the returns' running size, so that one learning rate suits any rewards.
+    :param minibatch_size: If given, each of the ``n_epochs`` takes a step for every so many rows, in random order.
+    :param standardise: Fit in units of the returns' running spread, so that one learning rate suits any rewards.
+    :param units: Gives the weights' coordinates, for a unit of value.
     :param report: Where to leave the figures to log.
     """
 
@@ -66,26 +72,18 @@ class Critic:
     network: Network
     weights: Weights
     n_epochs: int
+    minibatch_size: int | None
     max_grad_norm: float | None
     standardise: bool
+    units: Callable[[float], Units]
     auto_rate: bool
     statistics: Statistics
     ranks: Ranks
+    rng: np.random.Generator
     report: dict[str, float]
 
     def outputs(self, batch: Batch) -> np.ndarray:
         return np.concatenate([self.network.output(steps) for steps in batch.in_chunks(self.methods.recurrent)])
-
-    def calibrate(self, batch: Batch, returns: np.ndarray) -> None:
-        """On a first batch: shrink an untrained critic whose random output would drown small returns."""
-        layer = self._scalable_layer()
-        # SB3 starts the bias at zero, so any other value means weights brought from elsewhere.
-        if layer is None or layer.bias is None or layer.bias.any():
-            return
-        size, noise = (mean_over_ranks(values**2, self.ranks) ** 0.5 for values in (returns, self.outputs(batch)))
-        if 0 < CALIBRATION_MARGIN * size < noise < math.inf:
-            for parameter in layer.parameters():
-                parameter.data.mul_(size / noise)
 
     def tail_values(self, batch: Batch) -> np.ndarray:
         """v(final observation) for each episode that a time limit cut, and 0 for the others."""
@@ -106,69 +104,60 @@ class Critic:
 
     def fit(self, batch: Batch, returns: np.ndarray) -> None:
         chunks = batch.chunks(self.methods.recurrent)
-        with self._standardised(returns) as unit:
-            self._set_rate(batch, chunks[0], len(batch))
-            targets = (returns / unit).astype(np.float32)
+        targets, unit = self._targets_and_unit(returns, getattr(batch, "values", returns))
+        self._set_rate(batch, chunks[0], len(batch), unit)
+        if self.minibatch_size is None:
             for _ in range(self.n_epochs):
-                self._ascend(sum(self._gradient(batch.steps(rows), targets[rows])[0] for rows in chunks), batch)
+                gradients = (self._gradient(batch.steps(rows), targets[rows], unit)[0] for rows in chunks)
+                self._ascend(reduce(np.add, gradients), batch.nominal_size)
+            return
+        # Every rank must take as many steps as the others.
+        count = math.ceil(self.ranks.mean(np.array([len(batch) / min(self.minibatch_size, batch.chunk_rows)])).item())
+        for _ in range(self.n_epochs):
+            for rows in batch.minibatches(count, self.rng, self.methods.recurrent):
+                self._ascend(self._gradient(batch.steps(rows), targets[rows], unit)[0], len(rows))
 
     def fit_stepwise(self, batch: Batch, returns: np.ndarray) -> np.ndarray:
         """The book's order: at each t in turn, delta is taken with the current w, and then w moves. Returns each v(S_t, w)."""
         values = np.empty(len(batch))
-        with self._standardised(returns) as unit:
-            targets = (returns / unit).astype(np.float32)
-            for rows in batch.in_time_order():
-                self._set_rate(batch, rows, len(rows))
-                gradient, outputs = self._gradient(batch.steps(rows), targets[rows])
-                values[rows] = outputs[:, 0]
-                self._ascend(gradient, batch)
-        return values * unit
+        targets, unit = self._targets_and_unit(returns, returns)
+        for rows in batch.in_time_order():
+            self._set_rate(batch, rows, len(rows), unit)
+            gradient, outputs = self._gradient(batch.steps(rows), targets[rows], unit)
+            values[rows] = outputs[:, 0]
+            self._ascend(gradient, batch.nominal_size)
+        return values
 
-    def _set_rate(self, batch: Batch, rows: slice | np.ndarray, n_errors: int) -> None:
+    def _targets_and_unit(self, returns: np.ndarray, predictions: np.ndarray) -> tuple[np.ndarray, float]:
+        """The unit is the returns' running distance from the mean prediction. An outlier is brought in towards it."""
+        unit = 1.0
+        if self.standardise:
+            running = RunningMean(self.statistics, "target_square", TARGET_DECAY)
+            middle = mean_over_ranks(predictions, self.ranks)
+            limit = OUTLIER * (running.value or np.inf) ** 0.5
+            returns = returns.clip(middle - limit, middle + limit)
+            if square := max(mean_over_ranks((returns - middle) ** 2, self.ranks), (FINEST_UNIT * middle) ** 2):
+                running.add(square)
+            unit = (running.value or 1.0) ** 0.5
+        self.weights.units = self.units(unit)
+        return returns.astype(np.float32), unit
+
+    def _set_rate(self, batch: Batch, rows: slice | np.ndarray, n_errors: int, unit: float) -> None:
         if self.auto_rate:
-            load = n_errors / batch.nominal_size
-            set_auto_rate(self.network, self.weights, batch.steps(rows), load, self.statistics, self.ranks)
+            load = 1.0 if self.minibatch_size else n_errors / batch.nominal_size
+            set_auto_rate(self.network, self.weights, batch.steps(rows), unit, load, self.statistics, self.ranks)
 
-    def _gradient(self, steps: Steps, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _gradient(self, steps: Steps, targets: np.ndarray, unit: float) -> tuple[np.ndarray, np.ndarray]:
+        """Minus the gradient of half the summed squared error, measured in ``unit``; and the outputs."""
         forward = self.network.forward_pass(steps)
-        errors = targets[:, None] - forward.output
+        errors = (targets[:, None] - forward.output) * unit**-2
         if self.methods.q_net is not None:
             errors *= steps.actions[:, None] == np.arange(errors.shape[1])
         return forward.gradient(errors), forward.output
 
-    def _ascend(self, gradient: Any, batch: Batch) -> None:
-        self.report["critic_grad_norm"] = self.weights.ascend(
-            self.ranks.mean(gradient / batch.nominal_size), self.max_grad_norm
-        )
+    def _ascend(self, gradient: Any, divisor: int) -> None:
+        self.report["critic_grad_norm"] = self.weights.ascend(self.ranks.mean(gradient / divisor), self.max_grad_norm)
         self.report["critic_learning_rate"] = self.weights.optimizer.param_groups[0]["lr"]
-
-    def _scalable_layer(self) -> nn.Linear | None:
-        if not self.standardise or overrides(self.methods.policy, ("predict_values",)):
-            return None
-        layer = self.methods.q_net or self.methods.policy.value_net
-        return layer if type(layer) is nn.Linear else None
-
-    @contextmanager
-    def _standardised(self, returns: np.ndarray) -> Iterator[float]:
-        """Rescale the last layer to predict in a unit near the returns' size, and back again afterwards.
-
-        This is PopArt, except that outside the fit the critic speaks in plain returns, as PPO's does.
-        """
-        layer = self._scalable_layer()
-        if layer is None:
-            yield 1.0
-            return
-        square = RunningMean(self.statistics, "target_square", TARGET_DECAY).add(mean_over_ranks(returns**2, self.ranks))
-        # A power of two, so that the round trip is exact.
-        unit = 2.0 ** min(max(round(math.log2(square) / 2), -30), 60) if square else 1.0
-        tensors = [parameter.data for parameter in layer.parameters()]
-        for tensor in tensors:
-            tensor.div_(unit)
-        try:
-            yield unit
-        finally:
-            for tensor in tensors:
-                tensor.mul_(unit)
 
 
 class ValueBaseline(Baseline):

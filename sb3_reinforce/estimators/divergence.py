@@ -58,7 +58,10 @@ class AutogradDivergence:
 
     def kl(self) -> float:
         with th.no_grad():
-            return self._kl().item()
+            try:
+                return self._kl().item()
+            except ValueError:  # torch refuses the distribution: the step was so long that it overflowed
+                return np.inf
 
     @cached_property
     def _kl_gradient(self) -> tuple[th.Tensor, ...]:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from sb3_reinforce.estimators.batch import Batch
+from sb3_reinforce.estimators.scales import OUTLIER
 from sb3_reinforce.ranks import Ranks
 
 #: Plain numbers and arrays by name. Entries are replaced and never edited, so a shallow copy is a snapshot.
@@ -13,7 +14,6 @@ Statistics = dict[str, Any]
 # The share of a running statistic that each batch leaves standing.
 MEAN_DECAY = 0.7
 SCALE_DECAY = 0.999
-EPSILON = 1e-8
 ROUNDING = 1e-10
 
 
@@ -60,7 +60,8 @@ class BatchNormalizer(Normalizer):
         if advantages.size == 1 and self.ranks.count == 1:  # centring would leave nothing to learn from
             return advantages
         centred = advantages - mean_over_ranks(advantages, self.ranks)
-        return centred / (mean_over_ranks(centred**2, self.ranks) ** 0.5 + EPSILON)
+        spread = mean_over_ranks(centred**2, self.ranks) ** 0.5
+        return centred / spread if spread > ROUNDING * mean_over_ranks(np.abs(advantages), self.ranks) else 0 * centred
 
 
 class GroupNormalizer(Normalizer):
@@ -72,7 +73,9 @@ class GroupNormalizer(Normalizer):
         deviations = scores - (np.bincount(groups, scores) / sizes)[groups]
         spread = batch.per_step(np.sqrt(np.bincount(groups, deviations**2) / sizes)[groups])
         # A group of equal scores has nothing to teach, though its G_t may still differ.
-        return np.divide(advantages, spread, out=np.zeros_like(advantages), where=spread > EPSILON)
+        return np.divide(
+            advantages, spread, out=np.zeros_like(advantages), where=spread > ROUNDING * np.abs(batch.returns).max()
+        )
 
 
 class RunningNormalizer(Normalizer):
@@ -90,10 +93,13 @@ class RunningNormalizer(Normalizer):
         return centred / square**0.5 if square else np.zeros_like(centred)
 
     def update(self, advantages: np.ndarray, batch: Batch) -> None:
-        if square := self._square(self._centred(advantages, batch), batch):
-            RunningMean(self.statistics, "advantage_square", SCALE_DECAY).add(square)
+        running, centred = RunningMean(self.statistics, "advantage_square", SCALE_DECAY), self._centred(advantages, batch)
+        limit = OUTLIER * (running.value or np.inf) ** 0.5
+        bounded = centred.clip(-limit, limit)
+        if square := self._square(bounded, batch):
+            running.add(square)
         if self.centre:
-            self.statistics["return_by_timestep"] = self._table_with(advantages, batch.timesteps)
+            self.statistics["return_by_timestep"] = self._table_with(advantages - centred + bounded, batch.timesteps)
 
     def _square(self, centred: np.ndarray, batch: Batch) -> float:
         """The mean square; or 0 if it is only rounding error in the returns, which says nothing of the scale."""

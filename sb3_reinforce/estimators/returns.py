@@ -1,4 +1,4 @@
-"""Monte-Carlo returns."""
+"""Monte-Carlo returns and lambda-returns."""
 
 import numpy as np
 
@@ -20,3 +20,16 @@ def discounted_returns(
         if t not in ends:
             g[t] += gamma * g[t + 1]  # type: ignore[call-overload]
     return returns
+
+
+def lambda_returns(
+    rewards: np.ndarray, values: np.ndarray, episode_lengths: np.ndarray, gamma: float, decay: float, tails: np.ndarray
+) -> np.ndarray:
+    """G_t = R_{t+1} + gamma ((1 - lambda) v(S_{t+1}) + lambda G_{t+1}). Less v(S_t), this is GAE's advantage.
+
+    :param decay: lambda.
+    :param tails: For each episode, the return that follows its last step.
+    """
+    expected_next = (1 - decay) * np.roll(values, -1)
+    expected_next[episode_lengths.cumsum() - 1] = tails
+    return discounted_returns(rewards + gamma * expected_next, episode_lengths, gamma * decay)

@@ -1,5 +1,6 @@
 """How a batch's gradient moves the policy. Each rule returns the figures to log."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -9,9 +10,9 @@ from sb3_reinforce.estimators.divergence import Divergence
 from sb3_reinforce.estimators.weights import Weights, checked_norm
 from sb3_reinforce.ranks import Ranks
 
-# A natural step is halved while its measured KL is more than this many times the target.
+# A natural step is shortened only if its measured KL is more than this many times the target.
 KL_TOLERANCE = 1.5
-MAX_HALVINGS = 12
+MAX_SHORTENINGS = 12
 
 
 @dataclass
@@ -33,12 +34,30 @@ class MeanDivergence:
         return self.ranks.mean(total / self.n_rows)
 
 
+def _keep_within(max_kl: float, weights: Weights, start: np.ndarray, divergence: MeanDivergence) -> float:
+    """Shorten the step from ``start``, keeping its direction, until its KL is at most ``max_kl``. Returns that KL."""
+    for _ in range(MAX_SHORTENINGS):
+        if (kl := divergence.kl()) <= max_kl:
+            return kl
+        # The KL of a short step goes with the square of its length.
+        share = max(0.9 * (max_kl / kl) ** 0.5, 0.1) if math.isfinite(kl) else 0.1
+        weights.assign(start + share * (weights.vector() - start))
+    weights.assign(start)
+    return 0.0
+
+
 def optimizer_steps(
-    weights: Weights, gradients: Iterable[np.ndarray], divergence: MeanDivergence, max_grad_norm: float | None
+    weights: Weights,
+    gradients: Iterable[np.ndarray],
+    divergence: MeanDivergence,
+    max_grad_norm: float | None,
+    max_kl: float | None,
 ) -> dict[str, float]:
     """One optimizer step along each gradient. A generator can take each of them at the theta that the last one left."""
+    start = weights.vector()
     norms = [weights.ascend(gradient, max_grad_norm) for gradient in gradients]
-    return {"grad_norm": sum(norms) / len(norms), "learning_rate": weights.optimizer.param_groups[0]["lr"]}
+    kl = divergence.kl() if max_kl is None else _keep_within(max_kl, weights, start, divergence)
+    return {"grad_norm": sum(norms) / len(norms), "approx_kl": kl, "learning_rate": weights.optimizer.param_groups[0]["lr"]}
 
 
 def conjugate_gradient(product: Callable[[np.ndarray], np.ndarray], target: np.ndarray, iterations: int) -> np.ndarray:
@@ -60,18 +79,18 @@ def natural_step(
     weights: Weights, gradient: np.ndarray, divergence: MeanDivergence, target_kl: float, iterations: int, damping: float
 ) -> dict[str, float]:
     """x = (F + damping I)^-1 g, scaled so that x^T F x / 2 is ``target_kl``. F is the mean Fisher matrix over steps."""
-    norm = checked_norm(gradient, "policy")
+    units = weights.units
+
+    def fisher_product(direction: np.ndarray) -> np.ndarray:
+        return units.standardise_gradient(divergence.fisher_product(units.step_in_env_units(direction.copy())))
+
+    norm = checked_norm(units.standardise_gradient(gradient), "policy")
     if norm == 0 or target_kl == 0:
         return {"grad_norm": norm, "approx_kl": 0.0}
-    direction = conjugate_gradient(lambda x: divergence.fisher_product(x) + damping * x, gradient / norm, iterations)
+    direction = conjugate_gradient(lambda x: fisher_product(x) + damping * x, gradient / norm, iterations)
     checked_norm(direction, "policy")
     # Where the policy is all but certain F vanishes, and a trace of the damping keeps the step finite.
-    curvature = float(direction @ divergence.fisher_product(direction) + 1e-3 * damping * direction @ direction)
-    start, step = weights.vector(), direction * (2 * target_kl / curvature) ** 0.5
-    for _ in range(MAX_HALVINGS):
-        weights.assign(start + step)
-        if (kl := divergence.kl()) <= KL_TOLERANCE * target_kl:
-            return {"grad_norm": norm, "approx_kl": kl}
-        step /= 2
-    weights.assign(start)
-    return {"grad_norm": norm, "approx_kl": 0.0}
+    curvature = float(direction @ fisher_product(direction) + 1e-3 * damping * direction @ direction)
+    start = weights.vector()
+    weights.assign(start + units.step_in_env_units(direction * (2 * target_kl / curvature) ** 0.5))
+    return {"grad_norm": norm, "approx_kl": _keep_within(KL_TOLERANCE * target_kl, weights, start, divergence)}

@@ -28,6 +28,10 @@ class Trace:
             self._rows += gradients
         return deltas.dot(self._rows)
 
+    def scale(self, factor: float) -> None:
+        if self._rows is not None:
+            self._rows *= factor
+
     def forget(self, envs: np.ndarray) -> None:
         if self._rows is not None:
             self._rows[envs] = 0
@@ -48,7 +52,8 @@ class TemporalDifference:
         self.n_envs = n_envs
         self.actor_trace, self.critic_trace = Trace(), Trace()
         self._parameters: list[Any] = []
-        self._ones = np.ones(n_envs, dtype=np.float32)
+        self._unit = 1.0
+        self._per_unit = np.ones(n_envs, dtype=np.float32)
         #: The book's I: gamma^t in each env's episode.
         self.discounts = np.ones(n_envs, dtype=np.float32)
         self.window = NStepWindow(n_envs, n_steps) if n_steps > 1 else None
@@ -71,18 +76,21 @@ class TemporalDifference:
         """
         critic_pass, actor_pass = critic.forward_pass(steps), actor.forward_pass(steps)
         values = critic_pass.output[:, 0]
-        deltas, ones = targets - values, self._ones[: len(targets)]
+        deltas, per_unit = targets - values, self._per_unit[: len(targets)]
         if live is not None:
-            deltas, discounts, ones = np.where(live, deltas, 0), discounts * live, ones * live
-        shares = deltas / self.n_envs
-        for_critic = self.critic_trace.direction(critic_pass, ones, shares, decays[1])
+            deltas, discounts, per_unit = np.where(live, deltas, 0), discounts * live, per_unit * live
+        shares = deltas / (self.n_envs * self._unit)
+        for_critic = self.critic_trace.direction(critic_pass, per_unit, shares, decays[1])
         for_actor = self.actor_trace.direction(actor_pass, discounts, shares, decays[0])
         if ent_coef:
             for_actor += actor_pass.gradient(np.outer(discounts, np.array([0, ent_coef / self.n_envs], np.float32)))
         return Directions(for_actor, for_critic, values, deltas, actor_pass)
 
-    def follow(self, actor: Network, critic: Network) -> None:
-        """Traces are flat vectors, and mean nothing once the list of trainable weights has changed."""
+    def follow(self, actor: Network, critic: Network, unit: float) -> None:
+        """Take up these networks, with delta and v measured in ``unit``."""
+        self.critic_trace.scale(self._unit / unit)
+        self._unit, self._per_unit = unit, np.full(self.n_envs, 1 / unit, dtype=np.float32)
+        # Traces are flat vectors, and mean nothing once the list of trainable weights has changed.
         parameters = [*actor.parameters, *critic.parameters]
         if list(map(id, parameters)) != list(map(id, self._parameters)):
             self.actor_trace, self.critic_trace, self._parameters = Trace(), Trace(), parameters

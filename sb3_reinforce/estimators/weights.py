@@ -9,6 +9,7 @@ import torch as th
 from torch import nn
 
 from sb3_reinforce.estimators.networks import flat, pieces_of
+from sb3_reinforce.estimators.units import EnvUnits, Units
 
 Undo = Callable[[], None]
 
@@ -54,13 +55,15 @@ class Weights:
 
     def __init__(self, parameters: list[nn.Parameter], optimizer: th.optim.Optimizer, whose: str) -> None:
         self.parameters, self.optimizer, self.whose = parameters, optimizer, whose
+        #: The coordinates in which steps are taken.
+        self.units: Units = EnvUnits()
 
     def is_current(self, optimizer: th.optim.Optimizer) -> bool:
         return optimizer is self.optimizer
 
     def ascend(self, gradient: np.ndarray, max_norm: float | None) -> float:
-        """Clip, and take one optimizer step uphill. Returns the norm before clipping."""
-        norm = checked_norm(gradient, self.whose)
+        """Clip, and take one optimizer step uphill. Returns the norm before clipping. ``gradient`` is overwritten."""
+        norm = checked_norm(self.units.standardise_gradient(gradient), self.whose)
         self._descend(gradient, -max_norm / norm if max_norm is not None and norm > max_norm else -1.0)
         return norm
 
@@ -68,7 +71,14 @@ class Weights:
         self.optimizer.zero_grad()  # so that it skips the other parameters
         for parameter, piece in zip(self.parameters, pieces_of(gradient * factor, self.parameters), strict=True):
             parameter.grad = piece.to(parameter.dtype)
+        if type(self.units) is EnvUnits:
+            self.optimizer.step()
+            return
+        # The optimizer sees standardised weights too, for the sake of weight decay and of float32's precision.
+        start = self.vector()
+        self.assign(standardised := self.units.standardised_weights(start))
         self.optimizer.step()
+        self.assign(start + self.units.step_in_env_units(self.vector() - standardised))
 
     def vector(self) -> np.ndarray:
         return flat(self.parameters)

@@ -1,13 +1,20 @@
-"""The running statistics inside a policy: those of observation normalisers and batch-norm layers."""
+"""The running statistics inside a policy: those of observation normalisers and batch-norm layers.
+
+Only an update may change the policy. So when statistics move, the weights that follow them make up for it; and where no
+weights can, the statistics stay those of the first batch.
+"""
 
 from collections.abc import Iterable
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch as th
+from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from sb3_reinforce.policies.layers import Layer, linear_layers, watch
 from sb3_reinforce.policies.methods import PolicyMethods
 from sb3_reinforce.policies.normalizer import ObservationNormalizer
 from sb3_reinforce.policies.steps import Steps
@@ -18,31 +25,73 @@ class InputStatistics:
     def __init__(self, methods: PolicyMethods) -> None:
         self._methods, modules = methods, list(methods.policy.modules())
         self._normalizers = [module for module in modules if isinstance(module, ObservationNormalizer)]
-        self._batch_norms = [module for module in modules if isinstance(module, _NormBase) and module.track_running_stats]
+        self._batch_norms: list[Any] = [one for one in modules if isinstance(one, _NormBase) and one.track_running_stats]
 
     def __bool__(self) -> bool:
         return bool(self._normalizers or self._batch_norms)
 
+    @cached_property
+    def _readers(self) -> dict[nn.Module, list[Layer]]:
+        """For each normaliser whose output goes to linear layers with a bias and nowhere else: those layers."""
+        layers = {layer.module: layer for layer in linear_layers(self._methods.policy).values() if layer.bias is not None}
+        outputs: list[tuple[nn.Module, th.Tensor]] = []
+        readers: dict[nn.Module, dict[nn.Module, Layer]] = {normalizer: {} for normalizer in self._normalizers}
+
+        def mark(normalizer: nn.Module, _: Any, output: th.Tensor) -> th.Tensor:
+            outputs.append((normalizer, output.detach().requires_grad_()))
+            return outputs[-1][1]
+
+        def cut(module: nn.Module, inputs: tuple[Any, ...]) -> Any:
+            for normalizer, output in outputs:
+                if inputs[0].data_ptr() == output.data_ptr() and inputs[0].shape[-1] == output.shape[-1]:
+                    readers[normalizer][module] = layers[module]
+                    return inputs[0].detach(), *inputs[1:]
+
+        with self._methods.differentiating(), ExitStack() as hooks:
+            for normalizer in self._normalizers:
+                hooks.enter_context(normalizer.register_forward_hook(mark))
+            total: Any = sum(output.sum() for output in watch(self._methods, self._methods.example(), layers, cut))
+            leaks = th.autograd.grad(total, [output for _, output in outputs], allow_unused=True)
+        leaking = {normalizer for (normalizer, _), leak in zip(outputs, leaks, strict=True) if leak is not None}
+        return {normalizer: list(found.values()) for normalizer, found in readers.items() if normalizer not in leaking}
+
     @th.no_grad()
-    def update(self, chunks: Iterable[Steps], ranks: Ranks) -> None:
-        """Show them the steps that were just learned from."""
+    def update(self, chunks: Iterable[Steps], ranks: Ranks, untouched: bool) -> None:
+        """Show them the steps that were just learned from.
+
+        :param untouched: The weights are as they were drawn, for standardised inputs, so there is no policy to keep yet.
+        """
         if not self:
             return
-        moments = {normalizer: np.zeros((3, normalizer.features_dim)) for normalizer in self._normalizers}
+        normalizers = [one for one in self._normalizers if untouched or one in self._readers]
+        batch_norms = [one for one in self._batch_norms if untouched or (one.affine and one.weight.requires_grad)]
+        moments = {normalizer: np.zeros((3, normalizer.features_dim)) for normalizer in normalizers}
+        before = [(layer.running_mean.clone(), (layer.running_var + layer.eps).sqrt()) for layer in batch_norms]
         for steps in chunks:
             inputs: dict[Any, Any] = {}
             with ExitStack() as undo:
-                for normalizer in self._normalizers:
-                    undo.enter_context(normalizer.register_forward_pre_hook(inputs.__setitem__))
-                for layer in self._batch_norms:
+                for layer in batch_norms:
                     undo.callback(layer.train(len(steps.actions) > 1).eval)
-                data = self._methods.to_torch(steps)
-                self._methods.log_prob_and_entropy(data)
-                self._methods.values(data)
+                    undo.callback(setattr, layer, "momentum", layer.momentum)
+                    layer.momentum = 1.0 if untouched and not layer.num_batches_tracked else layer.momentum
+                watch(self._methods, self._methods.to_torch(steps), normalizers, inputs.__setitem__)
             for normalizer, (observations,) in inputs.items():
                 moments[normalizer] += normalizer.moments(normalizer.flatten(observations).cpu().numpy())
         for normalizer, total in moments.items():
-            normalizer.update(ranks.sum(total))
-        if ranks.count > 1:
-            for buffer in (buffer for layer in self._batch_norms for buffer in layer.buffers()):
+            _update_normalizer(normalizer, ranks.sum(total), [] if untouched else self._readers[normalizer])
+        for layer, (mean, std) in zip(batch_norms, before, strict=True):
+            for buffer in layer.buffers() if ranks.count > 1 else ():
                 buffer.copy_(th.as_tensor(ranks.mean(buffer.cpu().numpy())))
+            if not untouched:
+                layer.bias += layer.weight * (layer.running_mean - mean) / std
+                layer.weight *= (layer.running_var + layer.eps).sqrt() / std
+
+
+def _update_normalizer(normalizer: ObservationNormalizer, moments: np.ndarray, readers: list[Layer]) -> None:
+    mean, std = normalizer.mean.clone(), normalizer.std.clone()
+    normalizer.update(moments)
+    # Weights never learned anything of a feature that was constant, and must not be magnified when it first varies.
+    gain = (std**2 > 2 * normalizer.epsilon) / std
+    for _, weight, bias in readers:
+        bias.add_(weight @ ((normalizer.mean - mean) * gain))  # type: ignore[union-attr]
+        weight.mul_(normalizer.std * gain)

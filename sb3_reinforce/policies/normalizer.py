@@ -35,7 +35,8 @@ class ObservationNormalizer(BaseFeaturesExtractor):
 
     def flatten(self, observations: th.Tensor | dict[str, th.Tensor]) -> th.Tensor:
         parts = [observations[key] for key in self._keys] if isinstance(observations, dict) else [observations]
-        return th.cat([part.reshape(len(part), -1) for part in parts], dim=1)
+        # len() would be a constant in a traced or exported graph.
+        return th.cat([part.reshape(part.shape[0], -1) for part in parts], dim=1)
 
     def forward(self, observations: th.Tensor | dict[str, th.Tensor]) -> th.Tensor:
         return ((self.flatten(observations) - self.mean) / self.std).clamp(-self.clip, self.clip)

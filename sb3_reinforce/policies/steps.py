@@ -24,7 +24,9 @@ def count_rows(observations: Observations) -> int:
 
 def take(observations: Observations, rows: Any) -> Observations:
     if isinstance(observations, dict):
-        return {key: value[rows] for key, value in observations.items()}
+        return {key: take(value, rows) for key, value in observations.items()}
+    if type(rows) is np.ndarray and rows.dtype != bool and type(observations) is np.ndarray:
+        return observations.take(rows, 0)  # several times quicker than indexing
     return observations[rows]
 
 

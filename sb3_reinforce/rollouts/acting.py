@@ -54,11 +54,15 @@ def policy_actor(methods: PolicyMethods, greedy: bool, n_envs: int, sde_sample_f
 
 
 def action_translator(policy: Any) -> Callable[[np.ndarray, Observations], np.ndarray] | None:
-    """What turns a policy's ``Box`` actions into the env's: shaped, and clipped or unsquashed. None for other spaces."""
+    """What turns a policy's ``Box`` actions into the env's: shaped, clipped or unsquashed, and rounded if they are integers.
+
+    None for other spaces.
+    """
     space = policy.action_space
     if not isinstance(space, spaces.Box):
         return None
     shape, low, high, squashed = (-1, *space.shape), space.low[None], space.high[None], policy.squash_output
+    whole = space.dtype is not None and space.dtype.kind in "iu"
 
     def translate(actions: np.ndarray, observations: Observations) -> np.ndarray:
         # The env may drive something real, so it is never handed a NaN.
@@ -66,6 +70,16 @@ def action_translator(policy: Any) -> Callable[[np.ndarray, Observations], np.nd
             refuse_non_finite("observation", observations)
             raise ValueError("The policy chose a NaN or infinite action: its weights diverged. Lower the learning rate.")
         actions = actions.reshape(shape)
-        return policy.unscale_action(actions) if squashed else np.minimum(np.maximum(actions, low), high)
+        actions = policy.unscale_action(actions) if squashed else np.minimum(np.maximum(actions, low), high)
+        return actions.round().astype(space.dtype) if whole else actions
 
     return translate
+
+
+def clipping_report(actions: np.ndarray, policy: Any) -> dict[str, float]:
+    """For the log: the share of a ``Box``'s action values that were outside its bounds."""
+    space = policy.action_space
+    if not isinstance(space, spaces.Box) or policy.squash_output:
+        return {}
+    outside = (actions < space.low.ravel()) | (actions > space.high.ravel())
+    return {"clipped_action_fraction": np.count_nonzero(outside) / outside.size}

@@ -51,6 +51,11 @@ class _Column:
         return np.frombuffer(self.data, self._dtype).reshape(-1, *self._shape)
 
 
+def _joined(vectors: tuple[Any, ...], dtype: Any) -> np.ndarray:
+    """``np.concatenate`` for contiguous vectors of this dtype, and several times quicker when they are short."""
+    return np.frombuffer(b"".join(vectors), dtype)
+
+
 class MonteCarloRolloutBuffer(BaseBuffer):
     """Whole, variable-length episodes from any number of envs. Dropped steps are not stored.
 
@@ -98,7 +103,10 @@ class MonteCarloRolloutBuffer(BaseBuffer):
         dones: np.ndarray,
         counted: np.ndarray,
     ) -> None:
-        """One step of every env, of which only the ``counted`` are kept. The caller must not change the arrays later."""
+        """One step of every env, of which only the ``counted`` are kept. The caller must not change the arrays later.
+
+        ``rewards`` are float32.
+        """
         self._waiting.append((observations, actions, masks, rewards, dones, counted))
         if len(self._waiting) >= self._pack_steps:
             self.pack()
@@ -133,10 +141,12 @@ class MonteCarloRolloutBuffer(BaseBuffer):
     def _pack(self) -> None:
         observations, actions, masks, rewards, dones, counted = zip(*self._waiting, strict=True)
         self._waiting = []
-        rows = np.concatenate(counted).nonzero()[0]
+        rows = _joined(counted, bool).nonzero()[0]
         kept: Any = slice(None) if len(rows) == len(counted) * self.n_envs else rows
-        parts = {"actions": actions, "masks": masks, "rewards": rewards, "dones": dones}
-        columns = {name: np.concatenate(part)[kept] for name, part in parts.items() if part[0] is not None}
+        columns = {"actions": np.concatenate(actions), "rewards": _joined(rewards, np.float32), "dones": _joined(dones, bool)}
+        if masks[0] is not None:
+            columns["masks"] = np.concatenate(masks)
+        columns = {name: values[kept] for name, values in columns.items()}
         joined = take(stack(observations, np.concatenate), kept)
         refuse_non_finite("observation", joined)
         refuse_non_finite("reward", columns["rewards"])

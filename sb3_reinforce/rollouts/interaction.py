@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
@@ -22,6 +22,11 @@ from sb3_reinforce.shortcuts.acting import QuickActor
 Transition = tuple[Observations, np.ndarray, np.ndarray | None, np.ndarray, np.ndarray, Any, np.ndarray | None]
 
 
+def reset_mark(env: VecEnv) -> Any:
+    """An object that a ``VecEnv`` replaces whenever it is reset."""
+    return getattr(env.unwrapped, "_seeds", None)
+
+
 class Interaction:
     """A model playing in an env. It keeps the model's ``num_timesteps`` and ``_last_obs``, and calls the callback.
 
@@ -30,7 +35,7 @@ class Interaction:
 
     def __init__(
         self,
-        model: BaseAlgorithm,
+        model: Any,
         env: VecEnv,
         callback: BaseCallback,
         methods: PolicyMethods,
@@ -42,12 +47,15 @@ class Interaction:
         self.model, self.env, self.callback, self.methods, self.quick_actor = model, env, callback, methods, quick_actor
         self.rng, self.masked, self.sde_sample_freq = rng, masked, sde_sample_freq
         self._noise: Iterator[np.ndarray] | None = None
+        #: Set when a callback has reset the env, as evaluating in it does. The episodes under way are then lost.
+        self.disturbed = False
         self.listening = type(callback) is not ConvertCallback or callback.callback is not None
 
     def reset(self, seed: int | None = None) -> None:
         if seed is not None:
             self.env.seed(seed)
-        self.model._last_obs = self.env.reset()  # type: ignore[assignment]
+        self.model._last_obs = self.env.reset()
+        self.model._last_reset, self.disturbed = reset_mark(self.env), False
         self.model._last_episode_starts = np.ones(self.env.num_envs, dtype=bool)
 
     def raw_observations(self) -> Observations:
@@ -55,14 +63,19 @@ class Interaction:
         normalizer = unwrap_vec_normalize(self.env)
         return map_observations(np.array, self.model._last_obs if normalizer is None else normalizer.get_original_obs())
 
+    @cached_property
+    def may_reset_early(self) -> bool:
+        """False under ``Monitor(allow_early_resets=False)``."""
+        return not self.env.has_attr("allow_early_resets") or all(self.env.get_attr("allow_early_resets"))
+
     def record_episodes(self, infos: list[dict[str, Any]]) -> None:
         """Count finished episodes in the logged statistics, given their last infos."""
         # A NaN score is about to be refused, and would spoil the mean for a hundred episodes.
         infos = [info for info in infos if "episode" not in info or math.isfinite(info["episode"]["r"])]
-        self.model._update_info_buffer(infos, [True] * len(infos))  # type: ignore[arg-type]
+        self.model._update_info_buffer(infos, [True] * len(infos))
 
     def transitions(self, greedy: bool = False) -> Iterator[Transition]:
-        """Step for as long as the caller asks. Ends only when the callback says stop, without yielding that step."""
+        """Step for as long as the caller asks. Ends, without yielding the last step, if the callback stops or disturbs it."""
         model, env, callback, methods = self.model, self.env, self.callback, self.methods
         n_envs = env.num_envs
         if self.quick_actor is None:
@@ -78,7 +91,7 @@ class Interaction:
         observations = map_observations(np.array, model._last_obs)
         starts: Any = model._last_episode_starts
         idle = masks = None
-        n_steps = 0
+        n_steps, core, mark = 0, env.unwrapped, reset_mark(env)
         while True:
             if adapter is not None:
                 idle = adapter.idle
@@ -109,6 +122,9 @@ class Interaction:
                 )
                 n_steps += 1
                 if not callback.on_step():
+                    return
+                if getattr(core, "_seeds", None) is not mark:
+                    self.disturbed = True
                     return
             model._last_obs = new_observations
             model._last_episode_starts = starts = dones if idle is None else dones | idle

@@ -37,6 +37,7 @@ class Predictor:
         self._quick = QuickActor.of(self._methods)
         self._check_masks = mask_checker(policy.action_space) if self._methods.takes_masks else None
         self._translate = action_translator(policy)
+        self._integer_box = self._translate is not None and policy.action_space.dtype.kind in "iu"
         self._shape = policy.observation_space.shape
         self._discrete = isinstance(policy.observation_space, spaces.Discrete)
 
@@ -64,7 +65,8 @@ class Predictor:
             policy.set_training_mode(False)
         if quick is None and (masks is None or methods.maskable):
             extra = {} if masks is None else {"action_masks": masks}
-            return policy.predict(observation, state, episode_start, deterministic, **extra)
+            actions, state = policy.predict(observation, state, episode_start, deterministic, **extra)
+            return (actions.round().astype(policy.action_space.dtype) if self._integer_box else actions), state
         rows, vectorized = self._as_rows(observation)
         if not all_finite(rows):
             raise ValueError("predict() was given a NaN or infinite observation. Fix the env or the code that made it.")

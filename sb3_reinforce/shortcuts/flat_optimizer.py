@@ -23,18 +23,35 @@ def _is_plain(optimizer: Any) -> bool:
     )
 
 
-class FlatWeights(Weights):
+class VectorWeights(Weights):
+    """The weights become views of one vector, and torch's optimizer steps them."""
+
+    def __init__(self, network: NumpyNetwork, optimizer: th.optim.Optimizer, whose: str, values: Any = None) -> None:
+        super().__init__(network.parameters, optimizer, whose)
+        self._values = np.zeros(network.size, np.float32) if values is None else values
+        network.move_into(self._values)
+
+    def vector(self) -> np.ndarray:
+        return self._values.copy()
+
+    def assign(self, vector: np.ndarray) -> None:
+        self._values[:] = vector
+
+
+class FlatWeights(VectorWeights):
     """The weights and Adam's state become views of one array, so that torch can still read, save and step them."""
 
     def __init__(self, network: NumpyNetwork, optimizer: th.optim.Optimizer, whose: str) -> None:
-        super().__init__(network.parameters, optimizer, whose)
         self._group = optimizer.param_groups[0]
         self._adam = type(optimizer) is th.optim.Adam
         size = network.size
-        self._all = np.zeros(3 * size + len(self.parameters) if self._adam else size, np.float32)
-        self._values, self._mean, self._square, self._counts = np.split(self._all, [size, 2 * size, 3 * size])
-        self._step = np.zeros(size, np.float32)
-        network.move_into(self._values)
+        self._all = np.zeros(3 * size + len(network.parameters) if self._adam else size, np.float32)
+        values, self._mean, self._square, self._counts = np.split(self._all, [size, 2 * size, 3 * size])
+        self._step, self._saved = np.zeros(size, np.float32), np.zeros_like(self._all)
+        super().__init__(network, optimizer, whose, values)
+        # Adam's coefficients, as arrays of no dimension: NumPy is slow to take a Python float.
+        self._numbers = np.zeros(6, np.float32)
+        self._scalars = [self._numbers[index, ...] for index in range(6)]
         #: Each parameter's entry in ``optimizer.state``, with the views that it must still hold.
         self._states: list[tuple[dict[str, th.Tensor], list[th.Tensor]]] = []
         if self._adam:
@@ -62,32 +79,42 @@ class FlatWeights(Weights):
             return False
         held = set(map(id, optimizer.state.values()))
         for state, (count, mean, square) in self._states:
-            if not (id(state) in held and state.get("step") is count and state.get("exp_avg") is mean):
-                return False
-            if state.get("exp_avg_sq") is not square:
+            if not (
+                id(state) in held
+                and state.get("step") is count
+                and state.get("exp_avg") is mean
+                and state.get("exp_avg_sq") is square
+            ):
                 return False
         return len(set(self._counts.tolist())) <= 1
 
     def _descend(self, gradient: np.ndarray, factor: float) -> None:
         rate, step = float(self._group["lr"]), self._step
         if not self._adam:
-            self._values -= np.multiply(gradient, rate * factor, out=step)
+            self._values -= self.units.step_in_env_units(np.multiply(gradient, rate * factor, out=step))
             return
         beta1, beta2 = self._group["betas"]
         count = self._counts.item(0) + 1
         self._counts.fill(count)
-        self._mean *= beta1
-        self._mean += np.multiply(gradient, factor * (1 - beta1), out=step)
-        self._square *= beta2
-        np.multiply(gradient, factor * factor * (1 - beta2), out=step)
-        self._square += np.multiply(step, gradient, out=step)
         correction = math.sqrt(1 - beta2**count)
-        np.sqrt(self._square, out=step)
-        step += self._group["eps"] * correction
-        np.divide(self._mean, step, out=step)
-        step *= rate * correction / (1 - beta1**count)
-        self._values -= step
+        length = rate * correction / (1 - beta1**count)
+        self._numbers[:] = beta1, beta2, factor * (1 - beta1), factor**2 * (1 - beta2), self._group["eps"] * correction, length
+        decay1, decay2, share1, share2, epsilon, size = self._scalars
+        mean, square = self._mean, self._square
+        mean *= decay1
+        mean += np.multiply(gradient, share1, step)
+        square *= decay2
+        square += np.multiply(np.multiply(gradient, share2, step), gradient, step)
+        np.sqrt(square, step)
+        step += epsilon
+        np.divide(mean, step, step)
+        step *= size
+        self._values -= self.units.step_in_env_units(step)
 
     def snapshot(self) -> Undo:
-        saved = self._all.copy()
-        return lambda: np.copyto(self._all, saved)
+        """Only the latest can be restored: fresh memory for each would cost more than the step."""
+        self._saved[:] = self._all
+        return self._restore
+
+    def _restore(self) -> None:
+        self._all[:] = self._saved

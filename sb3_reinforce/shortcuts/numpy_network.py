@@ -1,6 +1,6 @@
 """Stock layers evaluated and differentiated in NumPy, on the memory of the torch weights."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +8,9 @@ from torch import nn
 
 from sb3_reinforce.estimators.networks import pieces_of
 from sb3_reinforce.policies.steps import Observations, Steps
+
+# NumPy is slow to take a Python number.
+ZERO, ONE = np.zeros((), np.float32), np.ones((), np.float32)
 
 
 class Activation(NamedTuple):
@@ -18,7 +21,7 @@ class Activation(NamedTuple):
 
 
 def _relu(values: np.ndarray, out: np.ndarray) -> None:
-    np.maximum(values, 0, out=out)
+    np.maximum(values, ZERO, out=out)
 
 
 def _relu_slope(output: np.ndarray) -> np.ndarray:
@@ -27,7 +30,7 @@ def _relu_slope(output: np.ndarray) -> np.ndarray:
 
 def _tanh_slope(output: np.ndarray) -> np.ndarray:
     slope = output * output
-    return np.subtract(1, slope, out=slope)
+    return np.subtract(ONE, slope, slope)
 
 
 ACTIVATIONS: dict[type, Activation] = {nn.Tanh: Activation(np.tanh, _tanh_slope), nn.ReLU: Activation(_relu, _relu_slope)}
@@ -103,36 +106,46 @@ class NumpyPass:
         self._inputs: list[np.ndarray] = []
         self.output = network.forward(steps.observations, self._inputs)
 
-    def _backpropagate(self, slope: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
-        """For each parameter, last first: the slope at its layer's output, and the input it multiplies, if any."""
-        network = self._network
+    def _backpropagate(self, slope: np.ndarray) -> list[tuple[np.ndarray, np.ndarray | None]]:
+        """For each parameter: the slope at its layer's output, and the input that it multiplies, if any."""
+        network, layers, inputs = self._network, self._network.layers, self._inputs
         slope = slope.astype(np.float32, copy=False)
+        found: list[tuple[np.ndarray, np.ndarray | None]] = []
         if network.log_std is not None:
             size = network.log_std.shape[1]
-            yield slope[:, size:], None
+            found.append((slope[:, size:], None))
             slope = slope[:, :size]
         if network.rows_per_step > 1:
             slope = slope.reshape(-1, 1)
-        for index in range(len(network.layers) - 1, -1, -1):
-            weight, bias, _ = network.layers[index]
+        for index in range(len(layers) - 1, -1, -1):
+            weight, bias, _ = layers[index]
             if bias is not None:
-                yield slope, None
-            yield slope, self._inputs[index]
+                found.append((slope, None))
+            found.append((slope, inputs[index]))
             if index:
                 slope = slope.dot(weight.T)
-                if (activation := network.layers[index - 1][2]) is not None:
-                    slope *= activation.slope(self._inputs[index])
+                if (activation := layers[index - 1][2]) is not None:
+                    slope *= activation.slope(inputs[index])
+        return found[::-1]
 
     def gradient(self, slope: np.ndarray) -> np.ndarray:
-        pieces = [(np.add.reduce(local) if x is None else local.T.dot(x).ravel()) for local, x in self._backpropagate(slope)]
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces[::-1])
+        gradient, start = np.empty(self._network.size, np.float32), 0
+        for local, x in self._backpropagate(slope):
+            n_rows, n_outputs = local.shape
+            stop = start + (n_outputs if x is None else n_outputs * x.shape[1])
+            if x is not None:
+                local.T.dot(x, gradient[start:stop].reshape(n_outputs, -1))
+            else:  # a product with ones is several times quicker than sum(axis=0)
+                gradient[start:stop] = local[0] if n_rows == 1 else np.ones(n_rows, np.float32).dot(local)
+            start = stop
+        return gradient
 
     def row_gradients(self, slope: np.ndarray) -> np.ndarray:
         pieces = [
             local if x is None else (local[:, :, None] * x[:, None, :]).reshape(len(x), -1)
             for local, x in self._backpropagate(slope)
         ]
-        rows = np.concatenate(pieces[::-1], axis=1)
+        rows = np.concatenate(pieces, axis=1)
         return rows if len(rows) == len(slope) else rows.reshape(len(slope), -1, rows.shape[1]).sum(axis=1)
 
     def derivative(self, direction: np.ndarray) -> np.ndarray:

@@ -1,0 +1,111 @@
+"""``save``, ``load`` and ``set_parameters``: SB3's, made safe."""
+
+import io
+from copy import copy, deepcopy
+from typing import Any, ClassVar, TypeVar
+
+import torch as th
+from stable_baselines3.common.base_class import maybe_make_env
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.save_util import load_from_zip_file
+
+from sb3_reinforce.algorithms import arguments as check
+from sb3_reinforce.algorithms.pickling import check_loadable, zip_entry
+from sb3_reinforce.algorithms.saving import FORMAT_VERSION, check_zip, write_safely
+from sb3_reinforce.policies.catalogue import uncompiled
+
+Self = TypeVar("Self", bound="PersistentAlgorithm")
+
+#: Attributes that are made afresh when needed.
+CACHES = (
+    *("_baseline", "_cached_learner", "_predictor", "_ranks", "_rng", "_report", "_updating", "_silent_rank"),
+    *("_use_masking", "_device_is_ours_to_choose", "_last_reset", "_scheduled_rate", "lr_schedule"),
+)
+
+
+def _migration(saved: dict[str, Any]) -> dict[str, Any]:
+    """The attributes that a zip of an earlier format lacks. With these it goes on learning as it did."""
+    if saved["format_version"] > 1:
+        return {}
+    # Its optimizers' state is in the env's units, and its weights may have been set by anyone.
+    return {"auto_scale": False, "max_kl": None, "_initial_fingerprints": {}}
+
+
+class PersistentAlgorithm(OnPolicyAlgorithm):
+    #: The public class's name, which a saved model records.
+    algorithm: ClassVar[str]
+    _silent_rank = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_cached_learner": None, "_predictor": None}
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), *CACHES]
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        extra = [name for name in ("critic_optimizer", "q_net") if getattr(self, name) is not None]
+        return ["policy", "policy.optimizer", *extra], []
+
+    def save(self, path: Any, exclude: Any = None, include: Any = None) -> None:
+        """As in SB3, but a failure leaves any earlier file whole. During a data-parallel ``learn``, only rank 0 writes."""
+        if self._silent_rank:
+            return
+        state_dicts, exclude, include = self._get_torch_save_params()[0], list(exclude or ()), list(include or ())
+        left_out = {*exclude, *self._excluded_save_params()}.difference(include).union(state_dicts)
+        entries = {name: zip_entry(name, value, self) for name, value in vars(self).items() if name not in left_out}
+        # SB3 writes out an object's attributes, so it is given a twin whose attributes are those entries.
+        twin, content = copy(self), io.BytesIO()
+        vars(twin).update(entries, algorithm=self.algorithm, format_version=FORMAT_VERSION, state_dicts=state_dicts)
+        OnPolicyAlgorithm.save(twin, content, exclude, include)
+        write_safely(path, content)
+
+    @classmethod
+    def load(  # type: ignore[override]
+        cls: type[Self],
+        path: Any,
+        env: Any = None,
+        device: th.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **kwargs: Any,
+    ) -> Self:
+        """As in SB3. ``kwargs`` replace saved arguments, and are checked as the constructor's are."""
+        check.refuse_arguments(cls, [name for name in kwargs if name not in check.accepted_arguments(cls)])
+        saved = check_zip(path, cls.algorithm)
+        if "stats_window_size" in kwargs:
+            kwargs["_stats_window_size"] = kwargs.pop("stats_window_size")
+        # What is replaced is not unpickled, and so need not be importable. SB3 compares policy_kwargs with the saved ones.
+        replaced = {name: value for name, value in kwargs.items() if name != "policy_kwargs"} | (custom_objects or {})
+        try:
+            return super().load(
+                path, maybe_make_env(env, 0), device, replaced, print_system_info, force_reset, **_migration(saved) | kwargs
+            )
+        except ImportError:
+            check_loadable({name: entry for name, entry in saved.items() if name not in replaced})
+            raise
+
+    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto") -> None:
+        """As in SB3, but parameters that do not fit leave the model as it was.
+
+        With ``exact_match=False``, an optimizer's state for another list of weights is left out, as that of a PPO whose
+        actor and critic share a CNN.
+        """
+        given: Any = load_path_or_dict
+        if not isinstance(given, dict):
+            given = load_from_zip_file(given, device=device, load_data=False)[1]
+        before: Any = deepcopy(self.get_parameters())
+        if not exact_match:
+            given = {name: state for name, state in given.items() if _sizes(state) == _sizes(before.get(name, state))}
+        policy, self.policy = self.policy, uncompiled(self.policy)  # whose keys are the saved ones
+        try:
+            super().set_parameters(given, exact_match, device)
+        except Exception:
+            super().set_parameters(before, True, device)
+            raise
+        finally:
+            self.policy = policy
+
+
+def _sizes(state: dict[str, Any]) -> list[int]:
+    return [len(group["params"]) for group in state.get("param_groups", ())]

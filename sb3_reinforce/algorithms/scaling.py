@@ -1,0 +1,170 @@
+"""Making learning independent of the env's units, while the policy stays SB3's own and speaks in those units."""
+
+import zlib
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_reinforce.estimators.networks import Network
+from sb3_reinforce.estimators.normalization import Statistics
+from sb3_reinforce.estimators.scales import InputMoments, RewardSize
+from sb3_reinforce.estimators.units import EnvUnits, Units
+from sb3_reinforce.policies import StateDependentStdPolicy, catalogue, layers
+from sb3_reinforce.policies.methods import PolicyMethods
+from sb3_reinforce.policies.steps import Steps
+from sb3_reinforce.ranks import Ranks
+from sb3_reinforce.shortcuts.numpy_network import NumpyNetwork
+
+#: Sigma starts at this share of a ``Box``'s half-range.
+INITIAL_SIGMA = 0.6
+#: Log sigma has much further to go than any one weight, so its steps are this many times longer.
+LOG_SIGMA_STEP = 4.0
+#: A first batch shows less than the inputs' full range, so the first layer starts at this share of its usual size.
+INITIAL_GAIN = 0.5
+#: Rewards that fall by this factor at once belong to another task, and what is known of their size is forgotten.
+REWARD_DROP = 10
+REWARD_STATISTICS = ("advantage_square", "return_by_timestep", "target_square")
+
+
+def fingerprints(policy: nn.Module) -> dict[str, int]:
+    """A checksum of each weight, to tell later whether anyone has set it."""
+    return {name: zlib.crc32(weight.detach().cpu().float().numpy().tobytes()) for name, weight in policy.named_parameters()}
+
+
+@th.no_grad()
+def start_in_action_range(policy: Any, keep_sigma: bool) -> None:
+    """Read a new policy's last layer as being in half-ranges about the middle of a ``Box``."""
+    action_range = layers.action_range(policy)
+    # A subclass may have set the layer itself; SB3's orthogonal initialisation leaves the bias at zero.
+    if action_range is None or (policy.action_net.bias.any() and not catalogue.is_stock(type(policy))):
+        return
+    middle, half_range = (th.as_tensor(part, dtype=th.float32) for part in action_range)
+    layer, log_sigma = policy.action_net, (INITIAL_SIGMA * half_range).log()
+    layer.weight[: len(middle)] *= half_range[:, None]
+    layer.bias[: len(middle)] = layer.bias[: len(middle)] * half_range + middle
+    if keep_sigma:
+        return
+    if isinstance(policy, StateDependentStdPolicy):
+        layer.bias[len(middle) :] += log_sigma
+    elif isinstance(policy.log_std, nn.Parameter) and not policy.log_std.any():
+        policy.log_std.add_(log_sigma if policy.log_std.shape[-1] == len(log_sigma) else log_sigma.mean())
+
+
+class Scaling:
+    """What is measured is kept in ``statistics``, which the model saves.
+
+    :param networks: ``"actor"``, and ``"critic"`` if it is trained.
+    :param enabled: Whether inputs and actions are scaled. The critic's output is whenever it is given a unit.
+    """
+
+    def __init__(self, methods: PolicyMethods, networks: dict[str, Network], enabled: bool) -> None:
+        self._methods, self._networks, self.enabled = methods, networks, enabled
+        self._value_layer = layers.value_layer(methods) if "critic" in networks else None
+        self._action_range = layers.action_range(methods.policy) if enabled else None
+
+    @cached_property
+    def first_layers(self) -> dict[str, layers.Layer]:
+        found = layers.first_layers(self._methods, "critic" in self._networks) if self.enabled else {}
+        trained = {weight for network in self._networks.values() for weight in network.parameters}
+        return {name: layer for name, layer in found.items() if layer.weight in trained}
+
+    def units(self, parameters: list[nn.Parameter], statistics: Statistics, value_unit: float = 1.0) -> Units:
+        """The coordinates in which ``parameters`` take their next step."""
+        factors: dict[Any, Any] = {}
+        centres, own, policy = [], set(parameters), self._methods.policy
+        for name, layer in self.first_layers.items():
+            if layer.weight in own and (moments := self._moments(statistics, name)):
+                factors[layer.weight] = moments.gain
+                centres += [] if layer.bias is None else [(layer.weight, layer.bias, moments.centre)]
+        outputs: list[tuple[Any, Any]] = [(self._value_layer, np.array([value_unit]))] if value_unit != 1 else []
+        if self._action_range is not None:
+            half_range = self._action_range[1]
+            for_sigmas = np.ones(policy.action_net.out_features - len(half_range))
+            outputs.append((policy.action_net, np.concatenate([half_range, for_sigmas])))
+            factors[getattr(policy, "log_std", None)] = LOG_SIGMA_STEP
+        for last, unit in outputs:
+            if last is not None:
+                factors[last.weight], factors[last.bias] = unit[:, None] * factors.get(last.weight, 1), unit
+        return Units(parameters, factors, centres) if own & factors.keys() else EnvUnits()
+
+    def awaits_inputs(self, statistics: Statistics) -> bool:
+        return any(self._moments(statistics, name) is None for name in self.first_layers)
+
+    def _moments(self, statistics: Statistics, name: str) -> InputMoments | None:
+        table = statistics.get(f"inputs of {name}")
+        fits = table is not None and table.shape[1] == self.first_layers[name].weight.shape[1]
+        return InputMoments(*table) if table is not None and fits else None
+
+    def measure_inputs(self, statistics: Statistics, sample: list[Steps], ranks: Ranks, n_envs: int | None = None) -> None:
+        for steps in sample if self.first_layers else ():
+            previous: Any = None
+            for name, rows in self._inputs(steps).items():
+                key, centred = f"inputs of {name}", self.first_layers[name].bias is not None
+                # An actor and its critic mostly read the same numbers.
+                if not (previous and previous[0] is rows and previous[1] is statistics.get(key) and previous[2] == centred):
+                    moments = self._moments(statistics, name) or InputMoments.start(rows, centred)
+                    previous = rows, statistics.get(key), centred, np.array(moments.joined_by(rows, centred, n_envs))
+                statistics[key] = previous[3]
+        for key in [f"inputs of {name}" for name in self.first_layers if ranks.count > 1]:
+            statistics[key] = ranks.mean(statistics[key])
+
+    def _inputs(self, steps: Steps) -> dict[str, np.ndarray]:
+        quick: list[Any] = [getattr(network, "network", network) for network in self._networks.values()]
+        if not all(isinstance(network, NumpyNetwork) for network in quick):
+            return layers.inputs_of(self._methods, self.first_layers, steps, "critic" in self._networks)
+        rows = {network.parameters[0]: network.features(steps.observations) for network in quick}
+        return {name: rows[layer.weight] for name, layer in self.first_layers.items()}
+
+    def note_untouched(self, statistics: Statistics, initial: dict[str, int], names: tuple[str, ...]) -> None:
+        """Before a network's first update, record whether its weights are still as they were drawn."""
+        for name in (name for name in names if name in self._networks and f"{name} is untouched" not in statistics):
+            own, now = set(self._networks[name].parameters), fingerprints(self._methods.policy)
+            keys = [key for key, weight in self._methods.policy.named_parameters() if weight in own and key != "log_std"]
+            statistics[f"{name} is untouched"] = all(now[key] == initial.get(key) for key in keys)
+
+    @th.no_grad()
+    def read_initial_weights(self, statistics: Statistics, names: tuple[str, ...]) -> None:
+        """Take an untouched network's first layer to have been drawn for standardised inputs, now that they are measured."""
+        untouched = [name for name in names if statistics.get(f"{name} is untouched")]
+        kept = {weight for name, network in self._networks.items() if name not in untouched for weight in network.parameters}
+        for name, (_, weight, bias) in self.first_layers.items():
+            if bias is None or weight in kept or not (moments := self._moments(statistics, name)):
+                continue
+            # A layer of the user's own may be pretrained, unless SB3 drew it afresh.
+            if not (self._methods.stock and "features_extractor" not in name) and not getattr(
+                self._methods.policy, "ortho_init", 0
+            ):
+                continue
+            gain, centre = (th.as_tensor(part, device=weight.device) for part in (moments.gain, moments.centre))
+            # An input of unknown scale starts with no weight. What it had goes to the bias, so that no unit starts dead.
+            unknown = weight[:, gain == 0]
+            bias.add_(unknown.sum(dim=1) / max(unknown.shape[1], 1) ** 0.5)
+            weight.mul_((gain * INITIAL_GAIN).to(weight.dtype))
+            bias.sub_((weight.double() @ centre).to(bias.dtype))
+        statistics.update({f"{name} is untouched": False for name in untouched})
+
+    @th.no_grad()
+    def flatten_critic(self, value: float) -> None:
+        """Make the critic predict ``value`` everywhere, as far as it can."""
+        if (layer := self._value_layer) is not None:
+            layer.weight.zero_()
+            if layer.bias is not None:
+                layer.bias.fill_(value)
+
+
+def reward_size(statistics: Statistics) -> RewardSize:
+    return RewardSize(*statistics.get("reward_size", ()))
+
+
+def measure_rewards(statistics: Statistics, rewards: np.ndarray, ranks: Ranks) -> bool:
+    """Returns whether they have become so much smaller that the statistics were forgotten, and the critic should be too."""
+    before = reward_size(statistics)
+    after = before.joined_by(*ranks.sum(np.array([before.squares_of(rewards), len(rewards)])).tolist())
+    statistics["reward_size"] = tuple(after)
+    if dropped := bool(before.finished) and after.value * REWARD_DROP < before.value:
+        for name in REWARD_STATISTICS:
+            statistics.pop(name, None)
+    return dropped

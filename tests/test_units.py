@@ -1,0 +1,247 @@
+"""Learning does not depend on the env's units, and a statistic never changes the policy."""
+
+import io
+from copy import deepcopy
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
+from stable_baselines3 import PPO
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+
+from benchmarks.tasks import Dial, Market, Rescaled, Spot, Thermostat
+from sb3_reinforce import REINFORCE, ActorCritic, BaselineREINFORCE, ObservationNormalizer
+from sb3_reinforce.algorithms.scaling import fingerprints
+from sb3_reinforce.estimators.scales import InputMoments
+from sb3_reinforce.estimators.units import Units
+from tests.helpers import ALL, ONLINE, TWO_FORCES, VECTOR, SubclassedPolicy, Wander, quick, randomise, wander, weights
+
+SHIFT, SCALE = np.array([3000, -0.5, 0]), np.array([50, 1e-3, 1e4])
+seeds = st.integers(0, 2**31)
+
+
+def outputs(model, observations):
+    """Log-probabilities of action 1, or of a Box's 0, and values."""
+    with th.no_grad():
+        tensor = model.policy.obs_to_tensor(observations)[0]
+        discrete = isinstance(model.action_space, spaces.Discrete)
+        actions = th.ones(len(observations)) if discrete else th.zeros(len(observations), 2)
+        return model.policy.evaluate_actions(tensor, actions)[1].numpy(), model.policy.predict_values(tensor).numpy()
+
+
+@given(seeds)
+def test_a_step_is_that_of_a_layer_on_standardised_inputs(seed):
+    rng = np.random.default_rng(seed)
+    centre, gain, unit, slope = rng.normal(size=3), rng.uniform(0.1, 9, 3), rng.uniform(0.1, 9, 2), rng.normal(size=2)
+    layer, x = th.nn.Linear(3, 2), rng.normal(size=3)
+    factors = {layer.weight: np.outer(unit, gain), layer.bias: unit}
+    units = Units(list(layer.parameters()), factors, [(layer.weight, layer.bias, centre)])
+    standardised = (x - centre) * gain  # the layer is unit * (W' standardised + b')
+    gradient = units.standardise_gradient(np.concatenate([np.outer(slope, x).ravel(), slope], dtype=np.float32))
+    np.testing.assert_allclose(gradient, [*np.outer(slope * unit, standardised).ravel(), *slope * unit], atol=1e-4)
+    step = rng.normal(size=8).astype(np.float32)
+    moved = units.step_in_env_units(step.copy())
+    expected = unit * (step[:6].reshape(2, 3) @ standardised + step[6:])
+    np.testing.assert_allclose(moved[:6].reshape(2, 3) @ x + moved[6:], expected, atol=1e-3)
+    np.testing.assert_allclose(units.standardised_weights(moved), step, atol=1e-3)
+
+
+def measured(*batches, n_envs=None):
+    moments = InputMoments.start(batches[0], True)
+    for batch in batches:
+        moments = moments.joined_by(batch, True, n_envs)
+    return moments
+
+
+@given(seeds, st.lists(st.integers(50, 200), min_size=1, max_size=5))
+def test_input_moments_are_the_mean_and_deviation_of_what_was_seen(seed, sizes):
+    batches = [np.random.default_rng([seed, size]).normal(SHIFT, SCALE, (size, 3)) for size in sizes]
+    moments, seen = measured(*batches), np.concatenate(batches)
+    np.testing.assert_allclose((moments.centre - seen.mean(axis=0)) / SCALE, 0, atol=1e-9)
+    np.testing.assert_allclose(moments.scale, seen.std(axis=0), rtol=1e-9)
+
+
+@pytest.mark.parametrize("batch", [0, 1])
+def test_outliers_constants_rare_features_and_clocks(batch):
+    rows = np.zeros((2, 1000, 4))
+    rows[..., 0], rows[..., 1], rows[..., 3] = (
+        np.random.default_rng(0).normal(size=(2, 1000)),
+        7,
+        np.arange(2000).reshape(2, -1),
+    )
+    rows[batch, 5, 0], rows[batch, 9, 2] = 1e9, 1
+    outlier, constant, rare, clock = measured(*rows).gain
+    assert 0.85 < outlier < 1.05 and constant == 0 and rare == pytest.approx(10, rel=0.01)
+    assert clock == pytest.approx(1 / np.arange(2000).std()) and measured(*rows, n_envs=1).gain[3] == 0
+
+
+class Residual(BaseFeaturesExtractor):
+    def __init__(self, observation_space):
+        super().__init__(observation_space, 8)
+        self.first, self.second = th.nn.Linear(3, 8), th.nn.Linear(8, 8)
+
+    def forward(self, observations):
+        hidden = self.first(observations).tanh()
+        return hidden + self.second(hidden)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "policy", "settings"),
+    [
+        *[(algorithm, "MlpPolicy", {}) for algorithm in ALL],
+        (BaselineREINFORCE, "MlpPolicy", dict(natural_gradient=True, cg_max_steps=3)),
+        (BaselineREINFORCE, SubclassedPolicy, {}),
+        (BaselineREINFORCE, "MlpPolicy", dict(policy_kwargs=dict(features_extractor_class=Residual))),
+        (BaselineREINFORCE, "MlpLstmPolicy", dict(policy_kwargs=dict(lstm_hidden_size=4))),
+        (ActorCritic, "MlpPolicy", dict(actor_lambda=0.5, critic_lambda=0.5)),
+    ],
+)
+@pytest.mark.parametrize("reward_scale", [1e-6, 1e6])
+def test_the_same_experience_in_other_units_teaches_the_same_policy(algorithm, policy, settings, reward_scale):
+    def learned(shift, scale, reward_scale):
+        model = quick(algorithm, policy, Rescaled(Wander(), shift, scale, reward_scale), **settings)
+        # The first actions are chosen before any unit is known. A last layer of zeros makes them the same.
+        model.policy.action_net.weight.data.zero_()
+        model._initial_fingerprints = fingerprints(model.policy)
+        if algorithm in ONLINE:  # whose first updates are made before that, too
+            rates = model.learning_rate, model.critic_learning_rate
+            model.learning_rate = model.critic_learning_rate = 0.0
+            model.learn(128).policy.optimizer.state.clear()
+            model.critic_optimizer.state.clear()
+            model.learning_rate, model.critic_learning_rate = rates
+        model.learn(100, reset_num_timesteps=False)
+        observations = th.tensor(shift + scale * np.linspace(-1, 1, 12).reshape(4, 3), dtype=th.float32)
+        memory = ((th.zeros(1, 4, 4),) * 2, th.zeros(4)) if policy == "MlpLstmPolicy" else ()
+        distribution = model.policy.get_distribution(observations, *memory)
+        return (distribution[0] if memory else distribution).distribution.probs.detach().numpy() - 1 / 3
+
+    plain, rescaled = learned(0, 1, 1), learned(SHIFT, SCALE, reward_scale)
+    assert np.linalg.norm(rescaled - plain) < 0.05 * np.linalg.norm(plain)
+
+
+@pytest.mark.parametrize("algorithm", [REINFORCE, BaselineREINFORCE, ActorCritic])
+@pytest.mark.parametrize("policy", ["MlpPolicy", "StateDependentStdPolicy"])
+def test_the_same_experience_in_other_action_bounds_teaches_the_same_policy(algorithm, policy):
+    def learned(low, high):
+        model = algorithm(policy, Dial(low, high), seed=0).learn(2000)
+        return (model.predict(np.float32([[-1], [0], [1]]), deterministic=True)[0] - low) / (high - low) - 0.5
+
+    plain = learned(-1, 1)
+    for bounds in ((5, 35), (-2000, 2000), (-0.01, 0.01)):
+        assert np.linalg.norm(learned(*bounds) - plain) < 0.02 * np.linalg.norm(plain)
+
+
+@pytest.mark.parametrize("algorithm", [REINFORCE, BaselineREINFORCE])
+@pytest.mark.parametrize(
+    ("task", "steps", "score"), [(Market, 20_000, 0.8), (Thermostat, 20_000, 55), (Dial, 20_000, -0.3), (Spot, 25_000, -0.05)]
+)
+def test_tasks_in_raw_units_are_learned_and_handed_to_ppo(algorithm, task, steps, score):
+    ppo = PPO("MlpPolicy", task(), seed=0)
+    ppo.policy.load_state_dict(algorithm("MlpPolicy", task(), seed=0).learn(steps).policy.state_dict())
+    assert evaluate_policy(ppo, ppo.get_env(), 30)[0] > score
+
+
+def test_a_dict_of_prices_and_one_hot_states_is_learned():
+    space = spaces.Dict(prices=Market.observation_space, noise=spaces.Discrete(50), constant=spaces.Box(0, 9e9, (1,)))
+    env = gym.wrappers.TransformObservation(
+        Market(), lambda prices: dict(prices=prices, noise=int(prices[1]) % 50, constant=np.float32([1e7])), space
+    )
+    model = BaselineREINFORCE("MultiInputPolicy", Monitor(env), seed=0).learn(30_000)
+    assert evaluate_policy(model, model.get_env(), 30)[0] > 0.7
+
+
+class Drifting(gym.ObservationWrapper):
+    """Each feature grows by half and moves; the last is constant at first."""
+
+    moved = False
+
+    def observation(self, observation):
+        return (1.5 * observation + 1 if self.moved else observation * [1, 1, 0]).astype(np.float32)
+
+
+class Normed(BaseFeaturesExtractor):
+    def __init__(self, observation_space, skip=False):
+        super().__init__(observation_space, 3)
+        self.skip, self.normalizer = skip, ObservationNormalizer(observation_space)
+        self.layers = th.nn.Sequential(th.nn.Linear(3, 3), th.nn.BatchNorm1d(3))
+
+    def forward(self, observations):
+        standardised = self.normalizer(observations)
+        return self.layers(standardised) + standardised if self.skip else self.layers(standardised)
+
+
+@pytest.mark.parametrize("algorithm", [BaselineREINFORCE, ActorCritic])
+@pytest.mark.parametrize("auto_scale", [True, False])
+@pytest.mark.parametrize(
+    "policy_kwargs",
+    [
+        {},
+        dict(features_extractor_class=ObservationNormalizer),
+        dict(features_extractor_class=Normed),
+        dict(features_extractor_class=Normed, features_extractor_kwargs=dict(skip=True)),
+    ],
+    ids=["plain", "normalizer", "batch norm", "skip"],
+)
+def test_new_statistics_leave_the_policy_and_the_critic_as_they_were(algorithm, auto_scale, policy_kwargs):
+    env = Drifting(Wander())
+    model = quick(algorithm, env=env, auto_scale=auto_scale, policy_kwargs=policy_kwargs).learn(200)
+    observations = np.random.default_rng(0).uniform(-1, 1, (20, 3)).astype(np.float32) * np.float32([1, 1, 0])
+    before, statistics = outputs(model, observations), deepcopy(model.running_statistics)
+    env.moved, model.learning_rate, model.critic_learning_rate = True, 0.0, 0.0
+    np.testing.assert_allclose(outputs(model.learn(300), observations)[0], before[0], atol=1e-4)
+    np.testing.assert_allclose(outputs(model, observations)[1], before[1], atol=1e-3)
+    assert not auto_scale or str(statistics) != str(model.running_statistics)
+
+
+@pytest.mark.parametrize("algorithm", [BaselineREINFORCE, ActorCritic])
+@pytest.mark.parametrize("reloaded", [False, True])
+@pytest.mark.parametrize("policy_kwargs", [{}, dict(features_extractor_class=ObservationNormalizer)])
+def test_weights_that_the_user_set_are_kept(algorithm, reloaded, policy_kwargs):
+    env = Rescaled(Wander(action_space=TWO_FORCES), 2, 3, 100)
+    model = quick(algorithm, env=env, learning_rate=0.0, critic_learning_rate=0.0, policy_kwargs=policy_kwargs)
+    randomise(model.policy, 0.2)
+    if reloaded:
+        model.save(file := io.BytesIO())
+        model = algorithm.load(file, env)
+    observations = np.random.default_rng(0).uniform(-1, 5, (20, 3)).astype(np.float32)
+    for before, after in zip(outputs(model, observations), outputs(model.learn(200), observations), strict=True):
+        np.testing.assert_allclose(after, before, atol=1e-4)
+
+
+def test_a_model_saved_before_it_learned_still_finds_its_units():
+    REINFORCE("MlpPolicy", Market(), seed=0).save(file := io.BytesIO())
+    direct = REINFORCE("MlpPolicy", Market(), seed=0).learn(1000)
+    np.testing.assert_array_equal(weights(REINFORCE.load(file, Market()).learn(1000)), weights(direct))
+
+
+def test_one_switch_or_sgd_leaves_sb3s_own_start():
+    ppo = PPO("MlpPolicy", Dial(), seed=0)
+    for settings in (dict(auto_scale=False), dict(policy_kwargs=dict(optimizer_class=th.optim.SGD))):
+        np.testing.assert_array_equal(weights(REINFORCE("MlpPolicy", Dial(), 0.0, seed=0, **settings).learn(1)), weights(ppo))
+
+
+def test_sigma_starts_at_a_share_of_the_range_unless_it_is_given():
+    policy = REINFORCE("MlpPolicy", Dial(5, 35)).policy
+    assert policy.action_net.bias.item() == 20 and policy.log_std.exp().item() == pytest.approx(0.3 * 30)
+    assert REINFORCE("MlpPolicy", Dial(5, 35), policy_kwargs=dict(log_std_init=-1)).policy.log_std.item() == -1
+
+
+@pytest.mark.parametrize("algorithm", [REINFORCE, ActorCritic])
+@pytest.mark.parametrize("policy", ["MlpPolicy", SubclassedPolicy])
+def test_an_integer_box_gets_whole_numbers(algorithm, policy):
+    space, given = spaces.Box(0, 3, (2,), np.int64), []
+    env = gym.wrappers.TransformAction(Wander(VECTOR, space), lambda action: given.append(action) or action, space)
+    model = quick(algorithm, policy, env).learn(100)
+    given.append(model.predict(np.zeros(3, np.float32))[0])
+    assert all(action.dtype == np.int64 for action in given) and set(np.ravel(given)) == {0, 1, 2, 3}
+
+
+def test_the_share_of_clipped_actions_is_logged():
+    model = quick(REINFORCE, env=wander(action_space=TWO_FORCES), n_steps=2000, policy_kwargs=dict(log_std_init=0.0)).learn(1)
+    assert model.logger.name_to_value["train/clipped_action_fraction"] == pytest.approx(0.317, abs=0.02)  # beyond one sigma
