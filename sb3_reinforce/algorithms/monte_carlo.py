@@ -32,7 +32,7 @@ from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer, RewardHook
 from sb3_reinforce.rollouts.episodes import play_batch
 from sb3_reinforce.rollouts.plan import DEFAULT_BATCH_STEPS, Plan
 
-LEARNING_RATE = 4e-3
+LEARNING_RATE = 5e-3
 CRITIC_LEARNING_RATE = 3e-3
 MAX_RATE_GROWTH = 2
 #: The inputs are measured on this share of a batch's steps, within these limits.
@@ -150,7 +150,9 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
             new = self.auto_scale and statistics.get("critic is untouched")
             if (dropped or new) and isinstance(self._baseline, ValueBaseline):
                 returns = discounted_returns(batch.rewards, batch.episode_lengths, self.gamma)
-                scaling.flatten_critic(mean_over_ranks(returns, self._ranks))
+                mean = mean_over_ranks(returns, self._ranks)
+                spread = 0.0 if dropped else mean_over_ranks((returns - mean) ** 2, self._ranks) ** 0.5
+                scaling.rescale_critic(spread, mean)
         untouched = any(statistics.get(f"{name} is untouched") for name in names)
         if first := bool(self.auto_scale) and (untouched or scaling.awaits_inputs(statistics)):
             self._measure_batch(batch, names)

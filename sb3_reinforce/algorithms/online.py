@@ -30,9 +30,11 @@ LOG_EVERY = 16
 FIRST_ROLLOUT_STEPS = 128
 #: Until then gradients are clipped to this, so that inputs of any size leave the optimizer's state unharmed.
 FIRST_ROLLOUT_NORM = 10.0
-LEARNING_RATE = 1e-4
+LEARNING_RATE = 1.5e-4
 CRITIC_LEARNING_RATE = 1e-3
 MAX_RATE_GROWTH = 4
+#: The critic's unit is this many times the rewards' size.
+REWARDS_PER_UNIT = 3
 
 
 class OnlineAlgorithm(PolicyGradientAlgorithm):
@@ -96,10 +98,10 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
     def _bind_learner(self) -> Learner:
         """The current learner, with its weights set to step in the units measured so far."""
         learner, statistics = self._learner, self.running_statistics
-        size = reward_size(statistics).value if self.auto_scale else 1.0
-        self._unit = size or 1.0
+        size = reward_size(statistics).value if self.auto_scale else 0.0
+        self._unit = REWARDS_PER_UNIT * size or 1.0
         self._memory.follow(learner.actor, learner.critic, self._unit)
-        self._awaits_reward = not size
+        self._awaits_reward = self.auto_scale and not size
         self._awaits_scales = learner.scaling.awaits_inputs(statistics)
         self._max_norm = min(self.max_grad_norm or np.inf, FIRST_ROLLOUT_NORM) if self._awaits_scales else self.max_grad_norm
         self._keeps_steps = bool(learner.input_statistics or learner.scaling.first_layers)
@@ -108,15 +110,17 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
         return learner
 
     def _meet_first_rewards(self, learner: Learner, rewards: np.ndarray) -> None:
-        """Until one is paid there is no unit for values, and the random ones of an untouched critic could be of any size."""
+        """Until one is paid there is no unit for values. Those of a critic that began untouched then take it on."""
         statistics = self.running_statistics
-        if "critic is untouched" not in statistics:
-            learner.scaling.note_untouched(statistics, self._initial_fingerprints or {}, BOTH_NETWORKS)
-            if self.auto_scale and statistics["critic is untouched"]:
-                learner.scaling.flatten_critic(0.0)
-        if self.auto_scale and rewards.any():
-            measure_rewards(statistics, rewards, self._ranks)
-            self._bind_learner()
+        learner.scaling.note_untouched(statistics, self._initial_fingerprints or {}, BOTH_NETWORKS)
+        if self._awaits_reward:
+            statistics.setdefault("values lack a unit", statistics["critic is untouched"])
+            if rewards.any():
+                measure_rewards(statistics, rewards, self._ranks)
+                self._bind_learner()
+                if statistics.pop("values lack a unit"):
+                    learner.scaling.rescale_critic(self._unit)
+                    self.average_reward *= self._unit
 
     def _rate_arguments(self) -> tuple[Any, ...]:
         return self.learning_rate, self.lr_schedule, self.critic_learning_rate
@@ -225,7 +229,7 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
     def _after_update(self) -> None:
         if self._rewards:
             if self.auto_scale and measure_rewards(self.running_statistics, np.concatenate(self._rewards), self._ranks):
-                self._learner.scaling.flatten_critic(0.0)
+                self._learner.scaling.rescale_critic(0.0)
                 self.average_reward = 0.0
             width = spaces.flatdim(self.observation_space) + spaces.flatdim(self.action_space)
             size = max(1, MAX_CHUNK_VALUES // (width * self.n_envs))

@@ -22,8 +22,8 @@ from sb3_reinforce.shortcuts.numpy_network import NumpyNetwork
 INITIAL_SIGMA = 0.6
 #: Log sigma has much further to go than any one weight, so its steps are this many times longer.
 LOG_SIGMA_STEP = 4.0
-#: A first batch shows less than the inputs' full range, so the first layer starts at this share of its usual size.
-INITIAL_GAIN = 0.5
+#: A few steps show less than the inputs' range. After this many, a first layer starts at half its usual size.
+HALF_SIZE_STEPS = 64
 #: Rewards that fall by this factor at once belong to another task, and what is known of their size is forgotten.
 REWARD_DROP = 10
 REWARD_STATISTICS = ("advantage_square", "return_by_timestep", "target_square")
@@ -138,21 +138,22 @@ class Scaling:
                 self._methods.policy, "ortho_init", 0
             ):
                 continue
-            gain, centre = (th.as_tensor(part, device=weight.device) for part in (moments.gain, moments.centre))
+            size = moments.count / (moments.count + HALF_SIZE_STEPS)
+            gain, centre = (th.as_tensor(part, device=weight.device) for part in (size * moments.gain, moments.centre))
             # An input of unknown scale starts with no weight. What it had goes to the bias, so that no unit starts dead.
             unknown = weight[:, gain == 0]
             bias.add_(unknown.sum(dim=1) / max(unknown.shape[1], 1) ** 0.5)
-            weight.mul_((gain * INITIAL_GAIN).to(weight.dtype))
+            weight.mul_(gain.to(weight.dtype))
             bias.sub_((weight.double() @ centre).to(bias.dtype))
         statistics.update({f"{name} is untouched": False for name in untouched})
 
     @th.no_grad()
-    def flatten_critic(self, value: float) -> None:
-        """Make the critic predict ``value`` everywhere, as far as it can."""
+    def rescale_critic(self, factor: float, shift: float = 0.0) -> None:
+        """Make the critic predict ``factor * v + shift``, as far as it can."""
         if (layer := self._value_layer) is not None:
-            layer.weight.zero_()
+            layer.weight.mul_(factor)
             if layer.bias is not None:
-                layer.bias.fill_(value)
+                layer.bias.mul_(factor).add_(shift)
 
 
 def reward_size(statistics: Statistics) -> RewardSize:
