@@ -17,7 +17,7 @@ from examples import cartpole, knapsack, short_corridor
 from sb3_reinforce import REINFORCE, ActorCritic, AllActionsPolicyGradient, BaselineREINFORCE
 from sb3_reinforce.analysis import run_seeds
 
-NATURAL = dict(natural_gradient=True, n_steps=2000)
+NATURAL = dict(natural_gradient=True)
 WINDOWS = [(91, 110), (191, 210), (491, 510), (901, 1000)]
 #: Mean returns from an independent simulation of 2,000 runs, with the standard error of a mean of 100.
 CORRIDOR_REFERENCE = [

@@ -72,7 +72,9 @@ def main() -> None:
         curves = {}
         for settings in args.settings:
             results = Parallel(args.jobs)(delayed(train)(settings, env_id, seed, args.output) for seed in args.seeds)
-            runs = curves[settings] = [Run(result["scores"], result["steps"], result["seconds"]) for result in results]
+            runs = curves[settings] = [
+                Run(result["scores"], result["steps"], result["seconds"], int(result["n_early"])) for result in results
+            ]
             finals = [run.scores[-100:].mean() for run in runs]
             print_row(
                 env_id,

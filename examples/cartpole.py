@@ -16,6 +16,7 @@ TUTORIAL = dict(
     n_episodes=1,
     normalize_advantage="batch",
     max_grad_norm=None,
+    auto_scale=False,
     policy_kwargs=dict(net_arch=[128, 128], activation_fn=th.nn.ReLU, ortho_init=False),
 )
 
