@@ -55,6 +55,9 @@ def main(folder):
     seen["error"] = message_of(lambda: quick(REINFORCE, **hook).learn(100))
     seen["refused"] = [message_of(lambda: quick(ActorCritic)), message_of(lambda: quick(REINFORCE, stepwise=True))]
 
+    model = quick(REINFORCE)
+    model.num_timesteps = 0 if rank else 5000  # as when only rank 0 has loaded a checkpoint
+    seen["resumed"] = model.learn(100, reset_num_timesteps=False).num_timesteps
     seen["vec_normalize"] = message_of(lambda: quick(REINFORCE, env=VecNormalize(wander())).learn(1))
     seen["episodes"] = len(quick(REINFORCE, env=wander(2), n_episodes=2).learn(total_episodes=18).ep_info_buffer)
 

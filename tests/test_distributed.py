@@ -80,3 +80,7 @@ def test_vec_normalize_is_refused(ranks):
 
 def test_a_budget_of_episodes_is_shared(ranks):
     assert [rank["episodes"] for rank in ranks] == [10, 10]  # 18, rounded up to a multiple of four envs
+
+
+def test_every_rank_carries_on_from_rank_0s_count(ranks):
+    assert ranks[0]["resumed"] == ranks[1]["resumed"] >= 5100

@@ -50,6 +50,13 @@ def test_evaluating_in_the_training_env_splices_no_episode(wrap, n_envs):
         model.learn(600, EvalCallback(model.get_env(), eval_freq=2, verbose=0))
 
 
+def test_evaluating_in_the_bare_training_env_splices_no_episode():
+    env, keeper = Clock(), Keeper()
+    quick(BaselineREINFORCE, env=env, baseline=keeper, n_steps=6).learn(600, [EvalCallback(env, eval_freq=23, verbose=0)])
+    assert len(keeper.batches) > 10
+    assert all(np.array_equal(batch.rewards, batch.timesteps + 1) for batch in keeper.batches)
+
+
 def test_an_online_learner_never_pairs_a_state_with_another_episodes_reward():
     class Checking(ActorCritic):
         def _learn_from(self, transition, learner):

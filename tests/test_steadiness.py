@@ -100,9 +100,9 @@ def test_ctrl_c_at_any_line_of_an_online_update_leaves_all_of_it_or_none(algorit
 @pytest.mark.parametrize("algorithm", MONTE_CARLO)
 def test_a_run_of_too_few_updates_says_so_once(algorithm):
     model = algorithm("LinearPolicy", Rescaled(Wander(end_chance=0, limit=1500)))
-    with pytest.warns(UserWarning, match="about 3 updates.*1,500 steps.*ActorCritic") as caught:
+    with pytest.warns(UserWarning, match=r"updates.*about 3.*1,500 steps.*ActorCritic") as caught:
         model.learn(4000).learn(4000)
-    assert len(caught) == 1
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_an_ordinary_run_and_a_trial_run_are_silent():

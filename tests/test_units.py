@@ -20,7 +20,7 @@ from sb3_reinforce import REINFORCE, ActorCritic, BaselineREINFORCE, Observation
 from sb3_reinforce.algorithms.scaling import fingerprints
 from sb3_reinforce.estimators.scales import InputMoments
 from sb3_reinforce.estimators.units import Units
-from tests.helpers import ALL, ONLINE, TWO_FORCES, VECTOR, SubclassedPolicy, Wander, quick, randomise, wander, weights
+from tests.helpers import ALL, IMAGE, ONLINE, TWO_FORCES, VECTOR, SubclassedPolicy, Wander, quick, randomise, wander, weights
 
 SHIFT, SCALE = np.array([3000, -0.5, 0]), np.array([50, 1e-3, 1e4])
 seeds = st.integers(0, 2**31)
@@ -77,7 +77,7 @@ def test_outliers_constants_rare_features_and_clocks(batch):
     )
     rows[batch, 5, 0], rows[batch, 9, 2] = 1e9, 1
     outlier, constant, rare, clock = measured(*rows).gain
-    assert 0.85 < outlier < 1.05 and constant == 0 and rare == pytest.approx(10, rel=0.01)
+    assert 0.7 < outlier < 1.05 and constant == 0 and rare == pytest.approx(30, rel=0.01)
     assert clock == pytest.approx(1 / np.arange(2000).std()) and measured(*rows, n_envs=1).gain[3] == 0
 
 
@@ -245,3 +245,82 @@ def test_an_integer_box_gets_whole_numbers(algorithm, policy):
 def test_the_share_of_clipped_actions_is_logged():
     model = quick(REINFORCE, env=wander(action_space=TWO_FORCES), n_steps=2000, policy_kwargs=dict(log_std_init=0.0)).learn(1)
     assert model.logger.name_to_value["train/clipped_action_fraction"] == pytest.approx(0.317, abs=0.02)  # beyond one sigma
+
+
+def test_an_online_learner_keeps_a_policy_that_it_was_handed():
+    model = ActorCritic("MlpPolicy", Market(), seed=0)
+    model.policy.load_state_dict(REINFORCE("MlpPolicy", Market(), seed=0).learn(20_000).policy.state_dict())
+    assert evaluate_policy(model.learn(300), model.get_env(), 30)[0] > 0.8
+
+
+@pytest.mark.parametrize("algorithm", [BaselineREINFORCE, ActorCritic])
+def test_a_level_seen_in_one_long_episode_does_not_saturate_the_first_layer(algorithm):
+    class Level(Wander):
+        def reset(self, **kwargs):
+            observation, info = super().reset(**kwargs)
+            self.level = self.np_random.uniform(1, 3)
+            return np.float32(self.level + 0.002 * observation), info
+
+        def step(self, action):
+            observation, *rest = super().step(action)
+            return np.float32(self.level + 0.002 * observation), *rest
+
+    policy = algorithm("MlpPolicy", Level(end_chance=0, limit=600), seed=0).learn(2400).policy
+    assert policy.mlp_extractor.policy_net[0].weight.abs().max() < 2 > policy.mlp_extractor.value_net[0].weight.abs().max()
+
+
+def test_what_a_constructor_loads_is_kept_and_what_it_draws_is_scaled():
+    class Pretrained(SubclassedPolicy):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            randomise(self, 0.2)
+
+    model = REINFORCE(Pretrained, Dial(), 0.0, seed=0)
+    expected = deepcopy(model.policy)
+    randomise(expected, 0.2)
+    np.testing.assert_array_equal(weights(model.learn(1)), expected.parameters_to_vector())
+    drawn = REINFORCE(SubclassedPolicy, Dial(5, 35), policy_kwargs=dict(ortho_init=False), seed=0)
+    assert 12 < drawn.predict([0.0], deterministic=True)[0].item() < 28
+
+
+def test_weights_set_after_a_first_rollout_was_stopped_are_kept():
+    model = quick(ActorCritic, learning_rate=0.0, critic_learning_rate=0.0)
+    model.learn(500, lambda *_: model.num_timesteps < 20)
+    randomise(model.policy)
+    np.testing.assert_array_equal(weights(model), weights(model.learn(300)))
+
+
+@pytest.mark.parametrize("touched", [False, True])
+def test_a_normalizer_keeps_the_policy_in_one_hot_states_seen_or_not(touched):
+    model = BaselineREINFORCE(
+        "MlpPolicy",
+        "FrozenLake8x8-v1",
+        0.0,
+        critic_learning_rate=0.0,
+        seed=0,
+        policy_kwargs=dict(features_extractor_class=ObservationNormalizer),
+    )
+    randomise(model.policy) if touched else model.learn(1)
+    before = outputs(model, np.arange(64))[0]
+    np.testing.assert_allclose(outputs(model.learn(3000), np.arange(64))[0], before, atol=1e-6)
+
+
+def test_prices_beside_an_image_are_scaled_and_the_cnns_features_are_not():
+    space = spaces.Dict(image=IMAGE, prices=spaces.Box(2900, 3100, (2,)))
+    model = quick(REINFORCE, "MultiInputPolicy", wander(observation_space=space), learning_rate=0.0, n_steps=192)
+    first = model.policy.mlp_extractor.policy_net[0]
+    drawn = first.weight.clone()
+    n_steps = model.learn(1).num_timesteps
+    ratios = (first.weight / drawn)[0].detach() * (n_steps + 64) / n_steps
+    np.testing.assert_allclose(ratios, [1] * 256 + [12**0.5 / 200] * 2, rtol=0.15)
+
+
+def test_a_critic_that_reads_a_shared_lstm_is_left_alone():
+    policy_kwargs = dict(shared_lstm=True, enable_critic_lstm=False, lstm_hidden_size=8)
+    policy = BaselineREINFORCE("MlpLstmPolicy", Market(), policy_kwargs=policy_kwargs, seed=0).learn(1).policy
+    assert policy.mlp_extractor.value_net[0].weight.abs().max() < 2
+
+
+def test_a_sigma_far_wider_than_the_bounds_is_pointed_out():
+    with pytest.warns(UserWarning, match="log_std_init is in the env's units"):
+        REINFORCE("MlpPolicy", Dial(-0.01, 0.01), policy_kwargs=dict(log_std_init=0))

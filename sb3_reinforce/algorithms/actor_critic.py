@@ -135,6 +135,7 @@ class AverageRewardActorCritic(OnlineAlgorithm):
     ) -> None:
         check.refuse_arguments(type(self), unknown)
         self.reward_learning_rate = reward_learning_rate
+        self.average_reward = 0.0
         super().__init__(**check.taken_by(OnlineAlgorithm, locals()))
 
     def _targets(self, rewards: np.ndarray, next_values: np.ndarray) -> np.ndarray:
@@ -145,6 +146,19 @@ class AverageRewardActorCritic(OnlineAlgorithm):
         norms = super()._move(learner, steps, found)
         self.average_reward += rate * sum(found.deltas.tolist()) / self.n_envs
         return norms
+
+    def _update(self, *args: Any) -> None:
+        average_reward, n_updates = self.average_reward, self._n_updates
+        try:
+            super()._update(*args)
+        except BaseException:
+            if self._n_updates == n_updates:  # the rest was undone
+                self.average_reward = average_reward
+            raise
+
+    def _rescale_values(self, factor: float) -> None:
+        super()._rescale_values(factor)
+        self.average_reward *= factor
 
     def _is_scheduled(self) -> bool:
         return super()._is_scheduled() or callable(self.reward_learning_rate)

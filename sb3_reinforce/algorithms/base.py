@@ -18,10 +18,16 @@ from torch import nn
 
 from sb3_reinforce.algorithms import arguments as check
 from sb3_reinforce.algorithms.budget import EpisodeProgressBar
-from sb3_reinforce.algorithms.building import PLACEHOLDER_RATE, build_policy, is_quicker_on_cpu, rate_for_width
+from sb3_reinforce.algorithms.building import (
+    PLACEHOLDER_RATE,
+    build_policy,
+    is_quicker_on_cpu,
+    rate_for_width,
+    weights_set_by_constructor,
+)
 from sb3_reinforce.algorithms.learner import Learner
 from sb3_reinforce.algorithms.persistence import PersistentAlgorithm
-from sb3_reinforce.algorithms.scaling import fingerprints, start_in_action_range
+from sb3_reinforce.algorithms.scaling import fingerprints, start_in_action_range, warn_of_wide_sigma
 from sb3_reinforce.estimators.normalization import Statistics
 from sb3_reinforce.policies import catalogue
 from sb3_reinforce.policies.methods import PolicyMethods
@@ -141,10 +147,13 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
         policy = build_policy(self)
         if self.auto_scale is None:  # plain SGD is how the book's own updates are asked for
             self.auto_scale = not isinstance(policy.optimizer, th.optim.SGD)
-        if self.auto_scale:
-            start_in_action_range(policy, keep_sigma="log_std_init" in self.policy_kwargs)
-        if self._initial_fingerprints is None:
-            self._initial_fingerprints = fingerprints(policy)
+        if self._initial_fingerprints is None:  # a new model, and not one that is being loaded
+            kept = weights_set_by_constructor(self, policy)
+            if self.auto_scale and not kept & {"action_net.weight", "action_net.bias"}:
+                start_in_action_range(policy, keep_sigma="log_std_init" in self.policy_kwargs)
+            if self.auto_scale:
+                warn_of_wide_sigma(policy)
+            self._initial_fingerprints = fingerprints(policy, kept)
         if self._device_is_ours_to_choose and self.device.type != "cpu" and is_quicker_on_cpu(policy):
             self.device = th.device("cpu")
         self.policy = policy.to(self.device)
@@ -264,13 +273,18 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
         raise NotImplementedError
 
     def _measure_inputs(
-        self, chunks: Iterable[Steps], sample: list[Steps], names: tuple[str, ...] = BOTH_NETWORKS, n_envs: int | None = None
+        self,
+        chunks: Iterable[Steps],
+        sample: list[Steps],
+        n_episodes: int,
+        names: tuple[str, ...] = BOTH_NETWORKS,
+        n_envs: int | None = None,
     ) -> None:
         """Show the input statistics some steps. The first time, untouched weights are then put into the env's units."""
         learner, statistics = self._learner, self.running_statistics
         if "actor" in names:
             learner.input_statistics.update(chunks, self._ranks, statistics.get("actor is untouched", False))
-        learner.scaling.measure_inputs(statistics, sample, self._ranks, n_envs)
+        learner.scaling.measure_inputs(statistics, sample, n_episodes, self._ranks, n_envs)
         learner.scaling.read_initial_weights(statistics, names)
 
     @contextmanager

@@ -21,7 +21,7 @@ N_CRITIC_EPOCHS = 3
 NATURAL_N_CRITIC_EPOCHS = 8
 CRITIC_MINIBATCH_SIZE = 128
 NATURAL_GAMMA = 0.995
-NATURAL_GAE_LAMBDA = 0.97
+NATURAL_GAE_LAMBDA = 0.96
 
 
 class BaselineREINFORCE(REINFORCE):
@@ -33,7 +33,7 @@ class BaselineREINFORCE(REINFORCE):
     :param baseline: ``"value"``, a learned critic; a number; ``"leave_one_out"``; ``"greedy"``; or your own ``Baseline``.
     :param critic_learning_rate: A number, a schedule, or ``"auto"`` for 0.1 / E[|grad v|^2].
     :param n_critic_epochs: The critic's passes over each batch.
-    :param gae_lambda: Below 1, use lambda-returns, as SB3's GAE does. By default 1, and 0.97 with the natural gradient.
+    :param gae_lambda: Below 1, use lambda-returns, as SB3's GAE does. By default 1, and 0.96 with the natural gradient.
     :param bootstrap_truncated: At a time limit, let the critic stand in for the missing tail. By default if gamma < 1.
     :param group_size: This many episodes of an env share a start state. Without it, a batch is one group.
     :param n_steps: Each env starts episodes until it has made this many steps. By default 512 are shared among the envs.
@@ -68,7 +68,7 @@ class BaselineREINFORCE(REINFORCE):
 
     algorithm: ClassVar[str] = "BaselineREINFORCE"
     _has_critic: ClassVar[bool] = True
-    _natural_defaults: ClassVar[dict[str, float]] = {"target_kl": 0.02, "cg_max_steps": 10, "cg_damping": 0.1}
+    _natural_defaults: ClassVar[dict[str, float]] = {"target_kl": 0.025, "cg_max_steps": 10, "cg_damping": 0.3}
 
     def __init__(
         self,

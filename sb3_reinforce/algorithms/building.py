@@ -51,6 +51,21 @@ def build_policy(model: Any) -> Any:
     return policy
 
 
+def weights_set_by_constructor(model: Any, policy: Any) -> set[str]:
+    """The names of those that a class of the user's loaded or set: they come out the same under another seed."""
+    extractor = getattr(policy, "features_extractor_class", None)
+    if catalogue.is_stock(type(policy)) and getattr(extractor, "__module__", "").startswith(
+        ("stable_baselines3.", "sb3_reinforce.")
+    ):
+        return set()
+    with th.random.fork_rng(devices=[]):
+        th.default_generator.manual_seed(th.initial_seed() ^ 1)
+        twin = dict(build_policy(model).named_parameters())
+    return {
+        name for name, weight in policy.named_parameters() if weight.any() and name in twin and th.equal(weight, twin[name])
+    }
+
+
 @th.no_grad()
 def _runs(policy: Any) -> bool:
     policy.set_training_mode(False)

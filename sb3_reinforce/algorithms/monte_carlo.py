@@ -162,7 +162,7 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         learner, (fewest, most) = self._learner, MEASURED_ROWS
         n_rows = min(max(int(MEASURED_SHARE * len(batch)), fewest), most) if self._n_updates else most
         sample = batch.sample(n_rows, learner.methods.recurrent) if learner.scaling.first_layers else []
-        self._measure_inputs(batch.in_chunks(learner.methods.recurrent), sample, names)
+        self._measure_inputs(batch.in_chunks(learner.methods.recurrent), sample, len(batch.groups), names)
 
     def _after_update(self) -> None:
         batch = self.rollout_buffer.get()
@@ -258,19 +258,20 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         )
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        result = super()._setup_learn(*args, **kwargs)
+        _, callback = super()._setup_learn(*args, **kwargs)
         self._baseline = self._resolve_baseline()
         self._check_arguments()
         self.rollout_buffer.max_bytes = self.buffer_memory_limit
         if self._ranks.count > 1:
             th.save(self.get_parameters(), content := io.BytesIO())
-            shared = ("running_statistics", "num_timesteps", "_episode_num", "_initial_fingerprints")
+            shared: tuple[str, ...] = ("running_statistics", "_initial_fingerprints", "_n_updates", "_episode_num")
+            shared += ("num_timesteps", "_num_timesteps_at_start", "_total_timesteps")
             weights, *values = self._ranks.from_first([content.getvalue(), *(getattr(self, name) for name in shared)])
             for name, value in zip(shared, values, strict=True):
                 setattr(self, name, value)
             if self._ranks.index:
                 self.set_parameters(th.load(io.BytesIO(weights), map_location=self.device, weights_only=True))
-        return result
+        return self._total_timesteps, callback
 
     @classmethod
     def load(cls: type[Self], path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]

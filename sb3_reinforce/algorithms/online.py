@@ -30,6 +30,8 @@ LOG_EVERY = 16
 FIRST_ROLLOUT_STEPS = 128
 #: Until then gradients are clipped to this, so that inputs of any size leave the optimizer's state unharmed.
 FIRST_ROLLOUT_NORM = 10.0
+#: Afterwards only an outlier is: Adam would remember its square for ten thousand steps, and hardly move.
+OUTLIER_NORM = 1000.0
 LEARNING_RATE = 1.5e-4
 CRITIC_LEARNING_RATE = 1e-3
 MAX_RATE_GROWTH = 4
@@ -46,8 +48,6 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
     _samples: list[tuple[np.ndarray, np.ndarray, np.ndarray, tuple[float, ...]]]
     _seen: list[Steps]
     _rewards: list[np.ndarray]
-    #: Rbar. It stays 0 unless the class learns it.
-    average_reward = 0.0
 
     def __init__(
         self, *, actor_lambda: float, critic_lambda: float, critic_learning_rate: float | Schedule | str | None, **shared: Any
@@ -62,6 +62,7 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
         self._samples, self._seen, self._rewards = [], [], []
         learner, stop = self._bind_learner(), self.num_timesteps + self._rollout_steps()
         needs_reset, self._needs_reset = self._needs_reset, True  # unless the rollout ends in good order
+        self._n_begun = 0 if "episodes measured" in self.running_statistics else self.n_envs
         follows_rates, n_envs = interaction.listening or self._is_scheduled(), self.n_envs
         self._set_learning_rates()
         while self.num_timesteps < stop:
@@ -80,12 +81,14 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
                     self._set_learning_rates()
                 if ended := self._learn_from(transition, learner):
                     interaction.record_episodes(ended)
-                    self._episode_num += len(ended)
+                    self._episode_num, self._n_begun = self._episode_num + len(ended), self._n_begun + len(ended)
                     stop = stop if self._episode_num < self._total_episodes else 0
                 if replaced or self.num_timesteps >= stop:
                     break
             else:
                 if not interaction.disturbed:
+                    if self._awaits_scales:
+                        self._after_update()
                     return False
         self._needs_reset = interaction.disturbed
         callback.on_rollout_end()
@@ -103,7 +106,8 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
         self._memory.follow(learner.actor, learner.critic, self._unit)
         self._awaits_reward = self.auto_scale and not size
         self._awaits_scales = learner.scaling.awaits_inputs(statistics)
-        self._max_norm = min(self.max_grad_norm or np.inf, FIRST_ROLLOUT_NORM) if self._awaits_scales else self.max_grad_norm
+        limit = FIRST_ROLLOUT_NORM if self._awaits_scales else OUTLIER_NORM if self.auto_scale else np.inf
+        self._max_norm = min(self.max_grad_norm or np.inf, limit)
         self._keeps_steps = bool(learner.input_statistics or learner.scaling.first_layers)
         for weights in (learner.actor_weights, learner.critic_weights):
             weights.units = learner.scaling.units(weights.parameters, statistics, self._unit)
@@ -112,15 +116,19 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
     def _meet_first_rewards(self, learner: Learner, rewards: np.ndarray) -> None:
         """Until one is paid there is no unit for values. Those of a critic that began untouched then take it on."""
         statistics = self.running_statistics
-        learner.scaling.note_untouched(statistics, self._initial_fingerprints or {}, BOTH_NETWORKS)
+        if "actor is untouched" not in statistics:
+            learner.scaling.note_untouched(statistics, self._initial_fingerprints or {}, BOTH_NETWORKS)
+            self._bind_learner()
         if self._awaits_reward:
             statistics.setdefault("values lack a unit", statistics["critic is untouched"])
             if rewards.any():
                 measure_rewards(statistics, rewards, self._ranks)
                 self._bind_learner()
                 if statistics.pop("values lack a unit"):
-                    learner.scaling.rescale_critic(self._unit)
-                    self.average_reward *= self._unit
+                    self._rescale_values(self._unit)
+
+    def _rescale_values(self, factor: float) -> None:
+        self._learner.scaling.rescale_critic(factor)
 
     def _rate_arguments(self) -> tuple[Any, ...]:
         return self.learning_rate, self.lr_schedule, self.critic_learning_rate
@@ -190,14 +198,14 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
         decays = (self.gamma * self.actor_lambda, self.gamma * self.critic_lambda)
         found = self._memory.directions(learner.actor, learner.critic, steps, targets, discounts, live, decays, self.ent_coef)
         undo_actor, undo_critic = learner.actor_weights.snapshot(), learner.critic_weights.snapshot()
-        before = self.running_statistics.copy(), self._n_updates, self.average_reward
+        before = self.running_statistics.copy(), self._n_updates
         try:
             norm, critic_norm = self._move(learner, steps, found)
             self._n_updates += 1
         except BaseException:
             undo_actor()
             undo_critic()
-            self.running_statistics, self._n_updates, self.average_reward = before
+            self.running_statistics, self._n_updates = before
             raise
         if self._n_updates % LOG_EVERY == 1 or not self._samples:
             log_probs, entropies = found.actor_pass.output.T
@@ -229,13 +237,19 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
     def _after_update(self) -> None:
         if self._rewards:
             if self.auto_scale and measure_rewards(self.running_statistics, np.concatenate(self._rewards), self._ranks):
-                self._learner.scaling.rescale_critic(0.0)
-                self.average_reward = 0.0
+                self._rescale_values(0.0)
             width = spaces.flatdim(self.observation_space) + spaces.flatdim(self.action_space)
             size = max(1, MAX_CHUNK_VALUES // (width * self.n_envs))
             chunks = [Steps.joined(self._seen[start : start + size]) for start in range(0, len(self._seen), size)]
-            self._measure_inputs(chunks, chunks, n_envs=self.n_envs)
+            self._measure_inputs(chunks, chunks, self._n_begun, n_envs=self.n_envs)
         self._samples, self._seen, self._rewards = [], [], []
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        # If a first rollout was cut short, the user may since have set the weights.
+        for name in BOTH_NETWORKS if self._n_updates else ():
+            if self.running_statistics.get(f"{name} is untouched"):
+                self.running_statistics[f"{name} is untouched"] = False
+        return super()._setup_learn(*args, **kwargs)
 
     def _on_env_reset(self) -> None:
         super()._on_env_reset()
@@ -269,4 +283,4 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
         self._samples, self._seen, self._rewards = [], [], []
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_memory", "_samples", "_seen", "_rewards", "_rates"]
+        return [*super()._excluded_save_params(), "_memory", "_samples", "_seen", "_rewards", "_rates", "_n_begun"]

@@ -1,6 +1,8 @@
 """Making learning independent of the env's units, while the policy stays SB3's own and speaks in those units."""
 
+import warnings
 import zlib
+from collections.abc import Container
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +14,7 @@ from sb3_reinforce.estimators.networks import Network
 from sb3_reinforce.estimators.normalization import Statistics
 from sb3_reinforce.estimators.scales import InputMoments, RewardSize
 from sb3_reinforce.estimators.units import EnvUnits, Units
-from sb3_reinforce.policies import StateDependentStdPolicy, catalogue, layers
+from sb3_reinforce.policies import StateDependentStdPolicy, layers
 from sb3_reinforce.policies.methods import PolicyMethods
 from sb3_reinforce.policies.steps import Steps
 from sb3_reinforce.ranks import Ranks
@@ -20,6 +22,7 @@ from sb3_reinforce.shortcuts.numpy_network import NumpyNetwork
 
 #: Sigma starts at this share of a ``Box``'s half-range.
 INITIAL_SIGMA = 0.6
+WIDEST_SIGMA = 5
 #: Log sigma has much further to go than any one weight, so its steps are this many times longer.
 LOG_SIGMA_STEP = 4.0
 #: A few steps show less than the inputs' range. After this many, a first layer starts at half its usual size.
@@ -29,17 +32,16 @@ REWARD_DROP = 10
 REWARD_STATISTICS = ("advantage_square", "return_by_timestep", "target_square")
 
 
-def fingerprints(policy: nn.Module) -> dict[str, int]:
-    """A checksum of each weight, to tell later whether anyone has set it."""
-    return {name: zlib.crc32(weight.detach().cpu().float().numpy().tobytes()) for name, weight in policy.named_parameters()}
+def fingerprints(policy: nn.Module, already_set: Container[str] = ()) -> dict[str, int]:
+    """A checksum of each weight, to tell later whether anyone has set it. A matrix that is ``already_set`` gets none."""
+    named = ((name, weight) for name, weight in policy.named_parameters() if name not in already_set or weight.ndim < 2)
+    return {name: zlib.crc32(weight.detach().cpu().float().numpy().tobytes()) for name, weight in named}
 
 
 @th.no_grad()
 def start_in_action_range(policy: Any, keep_sigma: bool) -> None:
     """Read a new policy's last layer as being in half-ranges about the middle of a ``Box``."""
-    action_range = layers.action_range(policy)
-    # A subclass may have set the layer itself; SB3's orthogonal initialisation leaves the bias at zero.
-    if action_range is None or (policy.action_net.bias.any() and not catalogue.is_stock(type(policy))):
+    if (action_range := layers.action_range(policy)) is None:
         return
     middle, half_range = (th.as_tensor(part, dtype=th.float32) for part in action_range)
     layer, log_sigma = policy.action_net, (INITIAL_SIGMA * half_range).log()
@@ -51,6 +53,16 @@ def start_in_action_range(policy: Any, keep_sigma: bool) -> None:
         layer.bias[len(middle) :] += log_sigma
     elif isinstance(policy.log_std, nn.Parameter) and not policy.log_std.any():
         policy.log_std.add_(log_sigma if policy.log_std.shape[-1] == len(log_sigma) else log_sigma.mean())
+
+
+def warn_of_wide_sigma(policy: Any) -> None:
+    action_range, log_std = layers.action_range(policy), getattr(policy, "log_std", None)
+    if action_range and log_std is not None and log_std.min().exp().item() > WIDEST_SIGMA * action_range[1].max():
+        warnings.warn(
+            "log_std_init is in the env's units, and is so wide for these bounds that nearly every action will be clipped. "
+            "Delete it, and sigma starts at a share of the range.",
+            stacklevel=2,
+        )
 
 
 class Scaling:
@@ -79,6 +91,8 @@ class Scaling:
             if layer.weight in own and (moments := self._moments(statistics, name)):
                 factors[layer.weight] = moments.gain
                 centres += [] if layer.bias is None else [(layer.weight, layer.bias, moments.centre)]
+            elif layer.weight in self._touched_weights(statistics):
+                factors[layer.weight] = np.zeros(1)  # a step in unknown units could wreck it
         outputs: list[tuple[Any, Any]] = [(self._value_layer, np.array([value_unit]))] if value_unit != 1 else []
         if self._action_range is not None:
             half_range = self._action_range[1]
@@ -94,22 +108,37 @@ class Scaling:
         return any(self._moments(statistics, name) is None for name in self.first_layers)
 
     def _moments(self, statistics: Statistics, name: str) -> InputMoments | None:
-        table = statistics.get(f"inputs of {name}")
-        fits = table is not None and table.shape[1] == self.first_layers[name].weight.shape[1]
-        return InputMoments(*table) if table is not None and fits else None
+        table, layer = statistics.get(f"inputs of {name}"), self.first_layers[name]
+        if table is None or table.shape[1] != layer.weight.shape[1]:
+            return None
+        if layer.learned_inputs is not None:  # they pass for standardised already
+            table = table.copy()
+            table[:4, layer.learned_inputs] = np.array([0, 1, 1, 1])[:, None]
+        return InputMoments(*table)
 
-    def measure_inputs(self, statistics: Statistics, sample: list[Steps], ranks: Ranks, n_envs: int | None = None) -> None:
-        for steps in sample if self.first_layers else ():
+    def _touched_weights(self, statistics: Statistics, names: Container[str] = ("actor", "critic")) -> set[nn.Parameter]:
+        touched = (name for name in self._networks if name not in names or not statistics.get(f"{name} is untouched"))
+        return {weight for name in touched for weight in self._networks[name].parameters}
+
+    def measure_inputs(
+        self, statistics: Statistics, sample: list[Steps], n_episodes: int, ranks: Ranks, n_envs: int | None
+    ) -> None:
+        """:param n_episodes: How many episodes began in the steps that the sample is from."""
+        if not self.first_layers:
+            return
+        statistics["episodes measured"] = statistics.get("episodes measured", 0) + ranks.sum(np.array([n_episodes])).item()
+        lone = statistics["episodes measured"] <= 1
+        for steps in sample:
             previous: Any = None
             for name, rows in self._inputs(steps).items():
                 key, centred = f"inputs of {name}", self.first_layers[name].bias is not None
                 # An actor and its critic mostly read the same numbers.
                 if not (previous and previous[0] is rows and previous[1] is statistics.get(key) and previous[2] == centred):
                     moments = self._moments(statistics, name) or InputMoments.start(rows, centred)
-                    previous = rows, statistics.get(key), centred, np.array(moments.joined_by(rows, centred, n_envs))
+                    previous = rows, statistics.get(key), centred, np.array(moments.joined_by(rows, centred, n_envs, lone))
                 statistics[key] = previous[3]
         for key in [f"inputs of {name}" for name in self.first_layers if ranks.count > 1]:
-            statistics[key] = ranks.mean(statistics[key])
+            statistics[key] = np.array(InputMoments(*statistics[key]).over(ranks))
 
     def _inputs(self, steps: Steps) -> dict[str, np.ndarray]:
         quick: list[Any] = [getattr(network, "network", network) for network in self._networks.values()]
@@ -129,14 +158,9 @@ class Scaling:
     def read_initial_weights(self, statistics: Statistics, names: tuple[str, ...]) -> None:
         """Take an untouched network's first layer to have been drawn for standardised inputs, now that they are measured."""
         untouched = [name for name in names if statistics.get(f"{name} is untouched")]
-        kept = {weight for name, network in self._networks.items() if name not in untouched for weight in network.parameters}
-        for name, (_, weight, bias) in self.first_layers.items():
+        kept = self._touched_weights(statistics, names) if untouched else set()
+        for name, (_, weight, bias, _) in self.first_layers.items() if untouched else ():
             if bias is None or weight in kept or not (moments := self._moments(statistics, name)):
-                continue
-            # A layer of the user's own may be pretrained, unless SB3 drew it afresh.
-            if not (self._methods.stock and "features_extractor" not in name) and not getattr(
-                self._methods.policy, "ortho_init", 0
-            ):
                 continue
             size = moments.count / (moments.count + HALF_SIZE_STEPS)
             gain, centre = (th.as_tensor(part, device=weight.device) for part in (size * moments.gain, moments.centre))

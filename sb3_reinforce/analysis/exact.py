@@ -47,8 +47,10 @@ def _core(env: Any, maskable: bool) -> Any:
     if maskable and not isinstance(env, VecEnv) and hasattr(env, "action_masks"):
         raise NoTableError("The transition table does not say which actions are masked. Use an unmasked policy.")
     if isinstance(env, gym.Wrapper | VecEnvWrapper | DummyVecEnv):
-        our_monitor = isinstance(env, Monitor) and type(env).__module__.startswith("sb3_reinforce.")
-        if not any(_plays_as(env, kind) for kind in (*HARMLESS, *[type(env)] * our_monitor)):
+        # Our monitors only watch too, and importing RL Zoo replaces Gymnasium's TimeLimit with one of its own.
+        module = type(env).__module__
+        known = (isinstance(env, Monitor) and module.startswith("sb3_reinforce.")) or module == "rl_zoo3.gym_patches"
+        if not any(_plays_as(env, kind) for kind in (*HARMLESS, *[type(env)] * known)):
             raise NoTableError(f"{type(env).__name__} may change what the transition table says. Pass env= without it.")
         if not isinstance(env, DummyVecEnv):
             return _core(env.env if isinstance(env, gym.Wrapper) else env.venv, maskable)

@@ -1,1 +1,1 @@
-"""The mathematics: returns, baselines, scores, traces and steps. Nothing here knows an env, callback or logger."""
+"""The mathematics: returns, baselines, traces and steps. Nothing here knows an env, callback or logger."""

@@ -4,14 +4,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-#: A value counts as at most this many times the size of those before it.
+from sb3_reinforce.ranks import Ranks
+
+#: A reward or a return counts as at most this many times the size of those before it.
 OUTLIER = 20
+#: The same for an input. It must be above RARE_FEATURE_SIZE.
+INPUT_OUTLIER = 40
 #: The inputs' moments are over about this many of the latest steps.
 INPUT_MEMORY = 20_000
 #: A rare feature, such as a one-hot state, is scaled so that it is at most about this large when it does occur.
-RARE_FEATURE_SIZE = 10
+RARE_FEATURE_SIZE = 30
 #: Finer than this share of its mean, a feature is mostly float32's rounding.
 RESOLUTION = 4e-6
+#: Below this, 1 / scale would overflow float32.
+SMALLEST_SCALE = 1e-18
+#: An input this many deviations from 0 in a lone episode may have another level in the next, unless this many steps pass.
+LEVEL, LEVEL_PATIENCE = 20, 4000
 REWARD_STRETCH_STEPS = 1000
 REWARD_STRETCHES = 4
 
@@ -22,14 +30,14 @@ class InputMoments(NamedTuple):
     centre: np.ndarray
     second: np.ndarray
     fourth: np.ndarray
-    #: 1 once an input has shown its range; one that has only ever risen, such as a clock, has not.
+    #: 1 once an input has shown its range; a clock that has only risen has not, nor a level seen in one episode.
     settled: np.ndarray
     count: np.ndarray  # type: ignore[assignment]
 
     @property
     def scale(self) -> np.ndarray:
         """The standard deviation, or more for a rare feature; 0 for one that has not varied."""
-        varies = self.second > (RESOLUTION / 100 * self.centre) ** 2
+        varies = self.second > (RESOLUTION / 100 * self.centre) ** 2 + SMALLEST_SCALE**2
         rare = self.fourth / np.where(varies, self.second, 1) / RARE_FEATURE_SIZE**2
         return np.sqrt(np.maximum(np.maximum(self.second, rare), (RESOLUTION * self.centre) ** 2)) * varies
 
@@ -44,15 +52,16 @@ class InputMoments(NamedTuple):
         centre = np.median(rows.astype(np.float64), axis=0) * centred
         return InputMoments(centre, *np.zeros((4, len(centre))))
 
-    def joined_by(self, rows: np.ndarray, centred: bool, n_envs: int | None) -> "InputMoments":
+    def joined_by(self, rows: np.ndarray, centred: bool, n_envs: int | None, lone_episode: bool = False) -> "InputMoments":
         """
         :param centred: False for a layer without a bias, which cannot make up for a shift.
         :param n_envs: Given if the rows are a stretch of time in that many envs, and not whole episodes.
+        :param lone_episode: Whether these rows and all before them are of one episode.
         """
         deviations = np.subtract(rows.T, self.centre[:, None], order="C")
-        limit = OUTLIER * self.scale
+        limit = INPUT_OUTLIER * self.scale * self.settled
         if (new := np.flatnonzero(limit == 0)).size:
-            limit[new] = OUTLIER * _typical_sizes(deviations[new])
+            limit[new] = INPUT_OUTLIER * _typical_sizes(deviations[new])
         np.clip(deviations, -limit[:, None], limit[:, None], out=deviations)
         count = np.minimum(self.count, INPUT_MEMORY) + len(rows)
         share = len(rows) / count
@@ -60,11 +69,17 @@ class InputMoments(NamedTuple):
         squares = (deviations - shift[:, None]) ** 2
         second = (1 - share) * (self.second + shift**2) + share * squares.mean(axis=1)
         fourth = (1 - share) * self.fourth + share * (squares * squares).mean(axis=1)
-        settled = np.ones_like(second)
+        centre, waits = self.centre + shift, np.zeros(len(second), dtype=bool)
         if n_envs is not None and count[0] < INPUT_MEMORY:
             changes = np.diff(rows[::n_envs], axis=0)
-            settled = np.maximum(self.settled, (changes > 0).any(axis=0) == (changes < 0).any(axis=0)) * (second > 0)
-        return InputMoments(self.centre + shift, second, fourth, settled, count)
+            waits |= (second == 0) | ((changes > 0).any(axis=0) != (changes < 0).any(axis=0))
+        if lone_episode and (n_envs is None or count[0] < LEVEL_PATIENCE):
+            waits |= centre**2 > LEVEL**2 * second
+        return InputMoments(centre, second, fourth, np.maximum(self.settled, ~waits), count)
+
+    def over(self, ranks: Ranks) -> "InputMoments":
+        mean = InputMoments(*ranks.mean(np.array(self)))
+        return mean._replace(second=mean.second + ranks.mean((self.centre - mean.centre) ** 2), settled=np.floor(mean.settled))
 
 
 def _typical_sizes(deviations: np.ndarray) -> np.ndarray:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+LARGE = 20_000
+
 
 class Units:
     """The translation for flat vectors over ``parameters``.
@@ -31,23 +33,31 @@ class Units:
         for parameter, factor in factors.items():
             if parameter in places:
                 self._factors[places[parameter]].reshape(parameter.shape)[...] = factor
+        # A large network is spared a pass over its unscaled layers; a small one, the cost of several calls.
+        stretches = [places[parameter] for parameter in factors if parameter in places] if size > LARGE else [slice(None)]
+        self._scaled = [(stretch, self._factors[stretch]) for stretch in stretches]
         self._centres = [
             (places[weight], tuple(weight.shape), places[bias], centre.astype(np.float32))
             for weight, bias, centre in centres
             if weight in places and bias in places
         ]
 
+    def _scale(self, vector: np.ndarray) -> None:
+        for stretch, factors in self._scaled:
+            part = vector[stretch]
+            part *= factors
+
     def standardise_gradient(self, gradient: np.ndarray) -> np.ndarray:
         """In place."""
         for weight, shape, bias, centre in self._centres:
             matrix = gradient[weight].reshape(shape)
             matrix -= gradient[bias, None].dot(centre[None])
-        gradient *= self._factors
+        self._scale(gradient)
         return gradient
 
     def step_in_env_units(self, step: np.ndarray) -> np.ndarray:
         """In place. This is the transpose of ``standardise_gradient``."""
-        step *= self._factors
+        self._scale(step)
         for weight, shape, bias, centre in self._centres:
             offset = step[bias]
             offset -= step[weight].reshape(shape).dot(centre)

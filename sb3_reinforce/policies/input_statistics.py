@@ -63,8 +63,10 @@ class InputStatistics:
         """
         if not self:
             return
-        normalizers = [one for one in self._normalizers if untouched or one in self._readers]
-        batch_norms = [one for one in self._batch_norms if untouched or (one.affine and one.weight.requires_grad)]
+        # One that has seen nothing passes its input on as it is, and so it stays for weights that were made to read that.
+        normalizers = [one for one in self._normalizers if (one in self._readers if one.count else untouched)]
+        fresh = {one for one in self._batch_norms if untouched and not one.num_batches_tracked}
+        batch_norms = [one for one in self._batch_norms if one in fresh or (one.affine and one.weight.requires_grad)]
         moments = {normalizer: np.zeros((3, normalizer.features_dim)) for normalizer in normalizers}
         before = [(layer.running_mean.clone(), (layer.running_var + layer.eps).sqrt()) for layer in batch_norms]
         for steps in chunks:
@@ -73,16 +75,16 @@ class InputStatistics:
                 for layer in batch_norms:
                     undo.callback(layer.train(len(steps.actions) > 1).eval)
                     undo.callback(setattr, layer, "momentum", layer.momentum)
-                    layer.momentum = 1.0 if untouched and not layer.num_batches_tracked else layer.momentum
+                    layer.momentum = 1.0 if layer in fresh else layer.momentum
                 watch(self._methods, self._methods.to_torch(steps), normalizers, inputs.__setitem__)
             for normalizer, (observations,) in inputs.items():
                 moments[normalizer] += normalizer.moments(normalizer.flatten(observations).cpu().numpy())
         for normalizer, total in moments.items():
-            _update_normalizer(normalizer, ranks.sum(total), [] if untouched else self._readers[normalizer])
+            _update_normalizer(normalizer, ranks.sum(total), self._readers[normalizer] if normalizer.count else [])
         for layer, (mean, std) in zip(batch_norms, before, strict=True):
             for buffer in layer.buffers() if ranks.count > 1 else ():
                 buffer.copy_(th.as_tensor(ranks.mean(buffer.cpu().numpy())))
-            if not untouched:
+            if layer not in fresh:
                 layer.bias += layer.weight * (layer.running_mean - mean) / std
                 layer.weight *= (layer.running_var + layer.eps).sqrt() / std
 
@@ -90,8 +92,11 @@ class InputStatistics:
 def _update_normalizer(normalizer: ObservationNormalizer, moments: np.ndarray, readers: list[Layer]) -> None:
     mean, std = normalizer.mean.clone(), normalizer.std.clone()
     normalizer.update(moments)
+    # A rare one-hot state is clipped, for which no weight can make up; and any scale tells its two values apart.
+    frozen = th.as_tensor(normalizer.one_hot, device=mean.device) & bool(readers)
+    normalizer.mean[frozen], normalizer.std[frozen] = mean[frozen], std[frozen]
     # Weights never learned anything of a feature that was constant, and must not be magnified when it first varies.
-    gain = (std**2 > 2 * normalizer.epsilon) / std
-    for _, weight, bias in readers:
-        bias.add_(weight @ ((normalizer.mean - mean) * gain))  # type: ignore[union-attr]
-        weight.mul_(normalizer.std * gain)
+    varied = frozen | (std**2 > 2 * normalizer.epsilon)
+    for _, weight, bias, _ in readers:
+        bias.add_(weight @ ((normalizer.mean - mean) / std * varied))  # type: ignore[union-attr]
+        weight.mul_(normalizer.std / std * varied)

@@ -9,6 +9,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import DiagGaussianDistribution, StateDependentNoiseDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import CombinedExtractor
 from torch import nn
 
 from sb3_reinforce.policies.catalogue import overrides
@@ -26,6 +27,8 @@ class Layer(NamedTuple):
     module: nn.Module
     weight: nn.Parameter
     bias: nn.Parameter | None
+    #: Those of a first layer's inputs that a CNN computes, as beside the vectors of a ``Dict`` that also has an image.
+    learned_inputs: np.ndarray | None = None
 
 
 def linear_layers(policy: nn.Module) -> dict[str, Layer]:
@@ -55,12 +58,39 @@ def first_layers(methods: PolicyMethods, critic: bool) -> dict[str, Layer]:
     layers = linear_layers(methods.policy)
     first: dict[nn.Module, bool] = {}
 
-    def note(module: nn.Module, inputs: tuple[Any, ...]) -> None:
-        first[module] = first.get(module, True) and bool(inputs) and th.is_tensor(inputs[0]) and not inputs[0].requires_grad
+    columns: dict[nn.Module, np.ndarray | None] = {}
+    combined: list[tuple[th.Tensor, np.ndarray]] = []
 
-    with methods.differentiating():
+    def cut(extractor: Any, _: Any, output: th.Tensor) -> th.Tensor:
+        parts = [(part, extractor._observation_space[key]) for key, part in extractor.extractors.items()]
+        kinds = [
+            np.full(getattr(part, "features_dim", spaces.flatdim(space)), type(part) is not nn.Flatten)
+            for part, space in parts
+        ]
+        combined.append((output, np.concatenate(kinds)))
+        return output.detach()
+
+    def note(module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        given = inputs[0] if inputs and th.is_tensor(inputs[0]) else None
+        first[module] = first.get(module, True) and given is not None and not given.requires_grad
+        columns[module] = next(
+            (kinds for output, kinds in combined if first[module] and output.data_ptr() == inputs[0].data_ptr()), None
+        )
+
+    # With a shared LSTM the critic reads the actor's output, detached.
+    critic = critic and not getattr(methods.policy, "shared_lstm", False)
+    with methods.differentiating(), ExitStack() as hooks:
+        for module in methods.policy.modules():
+            if (
+                type(module) is CombinedExtractor
+                and list(module.parameters())
+                and nn.Flatten in map(type, module.extractors.values())
+            ):
+                hooks.enter_context(module.register_forward_hook(cut))
         watch(methods, methods.example(), (layer.module for layer in layers.values()), note, critic)
-    return {name: layer for name, layer in layers.items() if first.get(layer.module)}
+    return {
+        name: layer._replace(learned_inputs=columns[layer.module]) for name, layer in layers.items() if first.get(layer.module)
+    }
 
 
 @th.no_grad()

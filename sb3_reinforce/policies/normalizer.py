@@ -1,5 +1,7 @@
 """Observation normalisation that is part of the policy."""
 
+from typing import Any
+
 import numpy as np
 import torch as th
 from gymnasium import spaces
@@ -29,6 +31,9 @@ class ObservationNormalizer(BaseFeaturesExtractor):
         self.clip = float(clip)
         self.epsilon = epsilon
         self._keys = list(observation_space.spaces) if isinstance(observation_space, spaces.Dict) else []
+        parts: Any = [observation_space[key] for key in self._keys] or [observation_space]  # type: ignore[index]
+        #: For each feature, whether it is 0 or 1.
+        self.one_hot = np.concatenate([np.full(spaces.flatdim(part), not isinstance(part, spaces.Box)) for part in parts])
         self.register_buffer("mean", th.zeros(self.features_dim))
         self.register_buffer("std", th.ones(self.features_dim))
         self.register_buffer("count", th.zeros((), dtype=th.int64))

@@ -18,7 +18,7 @@ NEVER_ENDS = (
     "If the env never ends, wrap it in gymnasium.wrappers.TimeLimit, or use AverageRewardActorCritic, which needs no episodes."
 )
 # Steps wait in a list, and are packed this many at a time, or sooner if they are large.
-PACK_STEPS = 512
+PACK_STEPS = 1024
 PACK_BYTES = 2**22
 
 

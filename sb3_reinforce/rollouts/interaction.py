@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback, EvalCallback
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
 from sb3_reinforce.policies.methods import PolicyMethods
 from sb3_reinforce.policies.steps import Observations, Steps, map_observations
@@ -25,6 +25,19 @@ Transition = tuple[Observations, np.ndarray, np.ndarray | None, np.ndarray, np.n
 def reset_mark(env: VecEnv) -> Any:
     """An object that a ``VecEnv`` replaces whenever it is reset."""
     return getattr(env.unwrapped, "_seeds", None)
+
+
+def _evaluation_envs(callback: Any) -> Iterator[VecEnv]:
+    if isinstance(callback, EvalCallback):
+        yield callback.eval_env  # type: ignore[misc]
+    for child in (*getattr(callback, "callbacks", ()), getattr(callback, "callback", None)):
+        if isinstance(child, BaseCallback):
+            yield from _evaluation_envs(child)
+
+
+def _members(env: Any) -> set[int]:
+    core = env.unwrapped
+    return {id(one.unwrapped) for one in core.envs} if isinstance(core, DummyVecEnv) else set()
 
 
 class Interaction:
@@ -91,7 +104,9 @@ class Interaction:
         observations = map_observations(np.array, model._last_obs)
         starts: Any = model._last_episode_starts
         idle = masks = None
-        n_steps, core, mark = 0, env.unwrapped, reset_mark(env)
+        # EvalCallback(env) puts a VecEnv of its own around the very env that we play in.
+        twins = [other for other in _evaluation_envs(callback) if _members(other) & _members(env)]
+        n_steps, marks = 0, [(one.unwrapped, reset_mark(one)) for one in (env, *twins)]
         while True:
             if adapter is not None:
                 idle = adapter.idle
@@ -123,9 +138,10 @@ class Interaction:
                 n_steps += 1
                 if not callback.on_step():
                     return
-                if getattr(core, "_seeds", None) is not mark:
-                    self.disturbed = True
-                    return
+                for core, mark in marks:
+                    if getattr(core, "_seeds", None) is not mark:
+                        self.disturbed = True
+                        return
             model._last_obs = new_observations
             model._last_episode_starts = starts = dones if idle is None else dones | idle
             yield observations, actions, masks, rewards, dones, infos, idle

@@ -1,7 +1,7 @@
 """Choosing a stock policy's actions without building torch distributions."""
 
 from collections.abc import Callable, Iterator
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -54,8 +54,8 @@ class QuickActor:
 
     def noise(self, rng: np.random.Generator, n_envs: int) -> Iterator[np.ndarray]:
         """One step's noise at a time, drawn in blocks."""
-        while True:
-            yield from self.form.noise(rng, (max(1, NOISE_BLOCK_VALUES // (n_envs * self.form.size)), n_envs))
+        shape = max(1, NOISE_BLOCK_VALUES // (n_envs * self.form.size)), n_envs
+        return chain.from_iterable(self.form.noise(rng, shape) for _ in repeat(None))
 
     def for_play(self, noise: Iterator[np.ndarray] | None) -> Callable[..., np.ndarray]:
         """See ``rollouts.acting.Actor``. Without ``noise`` it is greedy."""

@@ -108,8 +108,8 @@ class MultiCategorical(Categorical):
         return actions.repeat(self.sizes, axis=1) == self._values
 
     def choose(self, output: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
-        scores = output if noise is None else output + noise
-        return np.array([scores[:, run].argmax(1) for run in self._runs]).T
+        preferences = output if noise is None else output + noise
+        return np.array([preferences[:, run].argmax(1) for run in self._runs]).T
 
 
 class Bernoulli:

@@ -11,6 +11,8 @@ from sb3_reinforce.estimators.weights import Undo, Weights
 from sb3_reinforce.shortcuts.numpy_network import NumpyNetwork
 
 NOT_PLAIN = ("weight_decay", "momentum", "amsgrad", "maximize", "capturable", "differentiable", "fused")
+#: Adam goes through this many weights at a time, which stay in the processor's cache.
+BLOCK = 2**15
 ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 
 
@@ -49,6 +51,8 @@ class FlatWeights(VectorWeights):
         values, self._mean, self._square, self._counts = np.split(self._all, [size, 2 * size, 3 * size])
         self._step, self._saved = np.zeros(size, np.float32), np.zeros_like(self._all)
         super().__init__(network, optimizer, whose, values)
+        blocks = [slice(start, start + BLOCK) for start in range(0, size, BLOCK)]
+        self._blocks = [(block, self._mean[block], self._square[block], self._step[block]) for block in blocks]
         # Adam's coefficients, as arrays of no dimension: NumPy is slow to take a Python float.
         self._numbers = np.zeros(6, np.float32)
         self._scalars = [self._numbers[index, ...] for index in range(6)]
@@ -100,15 +104,16 @@ class FlatWeights(VectorWeights):
         length = rate * correction / (1 - beta1**count)
         self._numbers[:] = beta1, beta2, factor * (1 - beta1), factor**2 * (1 - beta2), self._group["eps"] * correction, length
         decay1, decay2, share1, share2, epsilon, size = self._scalars
-        mean, square = self._mean, self._square
-        mean *= decay1
-        mean += np.multiply(gradient, share1, step)
-        square *= decay2
-        square += np.multiply(np.multiply(gradient, share2, step), gradient, step)
-        np.sqrt(square, step)
-        step += epsilon
-        np.divide(mean, step, step)
-        step *= size
+        for block, mean, square, scratch in self._blocks:
+            part = gradient[block]
+            mean *= decay1
+            mean += np.multiply(part, share1, scratch)
+            square *= decay2
+            square += np.multiply(np.multiply(part, share2, scratch), part, scratch)
+            np.sqrt(square, scratch)
+            scratch += epsilon
+            np.divide(mean, scratch, scratch)
+            scratch *= size
         self._values -= self.units.step_in_env_units(step)
 
     def snapshot(self) -> Undo:
