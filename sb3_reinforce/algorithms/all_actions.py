@@ -31,7 +31,7 @@ class AllActionsPolicyGradient(REINFORCE):
     :param env: A Gymnasium env or its id, an SB3 ``VecEnv``, a ``gymnasium.vector.VectorEnv`` or an EnvPool.
     :param learning_rate: The policy's, as a number or a schedule. By default it follows the network's width.
     :param critic_learning_rate: A number, a schedule, or ``"auto"`` for 0.1 / E[|grad v|^2].
-    :param n_critic_epochs: The critic's passes over each batch.
+    :param n_critic_epochs: The critic's optimizer steps on each batch.
     :param n_steps: Each env starts episodes until it has made this many steps. By default 512 are shared among the envs.
     :param n_episodes: In place of ``n_steps``: exactly this many episodes for each env and update.
     :param gamma: The discount factor.

@@ -32,7 +32,7 @@ class BaselineREINFORCE(REINFORCE):
     :param learning_rate: The policy's, as a number or a schedule. By default it follows the network's width.
     :param baseline: ``"value"``, a learned critic; a number; ``"leave_one_out"``; ``"greedy"``; or your own ``Baseline``.
     :param critic_learning_rate: A number, a schedule, or ``"auto"`` for 0.1 / E[|grad v|^2].
-    :param n_critic_epochs: The critic's passes over each batch.
+    :param n_critic_epochs: The critic's optimizer steps on each batch, or its passes if it is fitted in minibatches.
     :param gae_lambda: Below 1, use lambda-returns, as SB3's GAE does. By default 1, and 0.96 with the natural gradient.
     :param bootstrap_truncated: At a time limit, let the critic stand in for the missing tail. By default if gamma < 1.
     :param group_size: This many episodes of an env share a start state. Without it, a batch is one group.

@@ -133,7 +133,8 @@ class Batch:
     def minibatches(self, count: int, rng: np.random.Generator, whole_episodes: bool) -> list[np.ndarray]:
         """The rows, shuffled into ``count`` parts. Some are repeated if there are not enough to go round."""
         size = len(self.episode_lengths) if whole_episodes else len(self)
-        parts = np.array_split(np.resize(rng.permutation(size), max(size, count)), count)
+        order = rng.permutation(max(size, count)) % size
+        parts = [order[first::count] for first in range(count)]
         if not whole_episodes:
             return parts
         return [

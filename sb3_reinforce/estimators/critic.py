@@ -1,7 +1,7 @@
 """Baselines that are learned: the critic regressed on returns."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -22,6 +22,8 @@ from sb3_reinforce.ranks import Ranks
 TARGET_DECAY = 0.9
 #: The critic's unit is at least this share of its mean prediction.
 FINEST_UNIT = 1e-4
+#: A step of the critic sees at least this many rows, if the batch has them.
+ROWS_PER_STEP = 256
 AUTO_RATE = 0.1
 AUTO_RATE_SAMPLE = 8
 
@@ -103,19 +105,31 @@ class Critic:
         return tails
 
     def fit(self, batch: Batch, returns: np.ndarray) -> None:
-        chunks = batch.chunks(self.methods.recurrent)
         targets, unit = self._targets_and_unit(returns, getattr(batch, "values", returns))
-        self._set_rate(batch, chunks[0], len(batch), unit)
-        if self.minibatch_size is None:
-            for _ in range(self.n_epochs):
-                gradients = (self._gradient(batch.steps(rows), targets[rows], unit)[0] for rows in chunks)
-                self._ascend(reduce(np.add, gradients), batch.nominal_size)
-            return
+        self._set_rate(batch, batch.chunks(self.methods.recurrent)[0], len(batch), unit)
+        for chunks, divisor in self._full_steps(batch) if self.minibatch_size is None else self._minibatch_steps(batch):
+            gradients = (self._gradient(batch.steps(rows), targets[rows], unit)[0] for rows in chunks)
+            self._ascend(reduce(np.add, gradients), divisor)
+
+    def _full_steps(self, batch: Batch) -> Iterator[tuple[list[Any], float]]:
+        """``n_epochs`` steps. Neighbouring rows say much the same, so those of a large batch are dealt out among them."""
+        n_parts = min(self.n_epochs, len(batch) // ROWS_PER_STEP) if self.standardise and not self.methods.recurrent else 1
+        parts: list[list[Any]] = [batch.chunks(self.methods.recurrent)]
+        if n_parts > 1:
+            size = batch.chunk_rows
+            parts = [
+                [rows[at : at + size] for at in range(0, len(rows), size)]
+                for rows in batch.minibatches(n_parts, self.rng, False)
+            ]
+        for epoch in range(self.n_epochs):
+            yield parts[epoch % len(parts)], batch.nominal_size / len(parts)
+
+    def _minibatch_steps(self, batch: Batch) -> Iterator[tuple[list[Any], float]]:
         # Every rank must take as many steps as the others.
-        count = math.ceil(self.ranks.mean(np.array([len(batch) / min(self.minibatch_size, batch.chunk_rows)])).item())
+        count = math.ceil(self.ranks.mean(np.array([len(batch) / min(self.minibatch_size or 1, batch.chunk_rows)])).item())
         for _ in range(self.n_epochs):
             for rows in batch.minibatches(count, self.rng, self.methods.recurrent):
-                self._ascend(self._gradient(batch.steps(rows), targets[rows], unit)[0], len(rows))
+                yield [rows], len(rows)
 
     def fit_stepwise(self, batch: Batch, returns: np.ndarray) -> np.ndarray:
         """The book's order: at each t in turn, delta is taken with the current w, and then w moves. Returns each v(S_t, w)."""
@@ -155,7 +169,7 @@ class Critic:
             errors *= steps.actions[:, None] == np.arange(errors.shape[1])
         return forward.gradient(errors), forward.output
 
-    def _ascend(self, gradient: Any, divisor: int) -> None:
+    def _ascend(self, gradient: Any, divisor: float) -> None:
         self.report["critic_grad_norm"] = self.weights.ascend(self.ranks.mean(gradient / divisor), self.max_grad_norm)
         self.report["critic_learning_rate"] = self.weights.optimizer.param_groups[0]["lr"]
 
