@@ -11,7 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_reinforce import REINFORCE, Baseline, BaselineREINFORCE
-from sb3_reinforce.rollouts.lean_step import make_stepper
+from sb3_reinforce.rollouts.stepping import make_stepper
 from tests.helpers import IMAGE, TWO_FORCES, VECTOR, Tape, episodes_of, quick, textbook, wander, weights
 
 

@@ -50,13 +50,15 @@ def test_load_can_change_the_batch_rule_and_keeps_a_users_baseline(tmp_path):
 
 
 @pytest.mark.parametrize("algorithm", ALL)
-def test_format_version_1_opens_whole(algorithm):
-    path = SAVED / "v1" / f"{algorithm.__name__}.zip"
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_format_version_opens_whole(algorithm, version):
+    path = SAVED / f"v{version}" / f"{algorithm.__name__}.zip"
     model = algorithm.load(path, "CartPole-v1", device="cpu")
     with zipfile.ZipFile(path) as archive:
         data = json.loads(archive.read("data"))
         stored = {name: th.load(io.BytesIO(archive.read(f"{name}.pth"))) for name in data["state_dicts"]}
-    assert data["format_version"] == 1
+    assert data["format_version"] == version
+    assert model.auto_scale == (version > 1)
     for name, state in model.get_parameters().items():
         th.testing.assert_close(state.get("state", state), stored[name].get("state", stored[name]), rtol=0, atol=0)
     recorded = json.loads(path.with_suffix(".json").read_text())
@@ -66,6 +68,22 @@ def test_format_version_1_opens_whole(algorithm):
         model.predict(np.array(recorded["observations"]), deterministic=True)[0], recorded["actions"]
     )
     assert model.learn(50, reset_num_timesteps=False).num_timesteps >= data["num_timesteps"] + 50
+
+
+@pytest.mark.parametrize("n_steps", [None, 64])
+def test_a_version_1_model_keeps_its_batch_and_its_policy_when_scaling_is_turned_on(n_steps):
+    def with_n_steps(members):
+        return members | {"data": json.dumps(json.loads(members["data"]) | {"n_steps": n_steps})}
+
+    file = io.BytesIO(rezipped((SAVED / "v1" / "REINFORCE.zip").read_bytes(), with_n_steps))
+    model = REINFORCE.load(file, "CartPole-v1", learning_rate=0.0, auto_scale=True)
+    assert (model.n_steps, model.max_kl) == (n_steps or 512, None)
+    observations = th.tensor([[0.1, 0.2, -0.05, 0.3]])
+    before = model.policy.get_distribution(observations).distribution.probs
+    th.testing.assert_close(model.learn(1000).policy.get_distribution(observations).distribution.probs, before)
+    model.n_steps = 7
+    model.save(file := io.BytesIO())
+    assert REINFORCE.load(file).n_steps == 7 and REINFORCE.load(file, custom_objects=dict(n_steps=9)).n_steps == 9
 
 
 @pytest.mark.parametrize("algorithm", ALL)

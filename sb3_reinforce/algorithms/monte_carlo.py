@@ -5,7 +5,7 @@ import math
 from collections import deque
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
@@ -54,6 +54,7 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
     group_size: int | None = None
     n_critic_epochs: int | None = None
     _warned_of_few_updates = False
+    _attribute_names: ClassVar[dict[str, str]] = PolicyGradientAlgorithm._attribute_names | {"n_steps": "_n_steps"}
 
     def __init__(
         self,
@@ -123,13 +124,10 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
 
     def _uncounted_batch(self) -> Batch:
         env = self._required_env()
-        callback, kept = (
-            self._init_callback(None),
-            (self.num_timesteps, self._episode_num, self.ep_info_buffer, self.ep_success_buffer),
-        )
+        kept = self.num_timesteps, self._episode_num, self.ep_info_buffer, self.ep_success_buffer
         self.ep_info_buffer, self.ep_success_buffer = deque(maxlen=0), deque(maxlen=0)
         try:
-            self.collect_rollouts(env, callback, self.rollout_buffer, self.n_steps)
+            self.collect_rollouts(env, self._init_callback(None), self.rollout_buffer, self.n_steps)
         finally:
             self.num_timesteps, self._episode_num, self.ep_info_buffer, self.ep_success_buffer = kept
         return self.rollout_buffer.get()
@@ -243,8 +241,6 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         return LEARNING_RATE * growth, CRITIC_LEARNING_RATE * growth
 
     def _setup_model(self) -> None:
-        if "n_steps" in vars(self):  # load() writes straight into this dict, past the property
-            self.n_steps = vars(self).pop("n_steps")
         self._baseline = self._resolve_baseline()
         super()._setup_model()
         kind: Any = self.rollout_buffer_class or MonteCarloRolloutBuffer

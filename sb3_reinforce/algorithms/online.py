@@ -283,4 +283,6 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
         self._samples, self._seen, self._rewards = [], [], []
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_memory", "_samples", "_seen", "_rewards", "_rates", "_n_begun"]
+        rollout = ["_memory", "_samples", "_seen", "_rewards", "_rates", "_n_begun"]
+        bound = ["_unit", "_awaits_reward", "_awaits_scales", "_max_norm", "_keeps_steps"]
+        return super()._excluded_save_params() + rollout + bound

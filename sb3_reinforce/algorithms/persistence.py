@@ -19,21 +19,26 @@ Self = TypeVar("Self", bound="PersistentAlgorithm")
 #: Attributes that are made afresh when needed.
 CACHES = (
     *("_baseline", "_cached_learner", "_predictor", "_ranks", "_rng", "_report", "_updating", "_silent_rank"),
-    *("_use_masking", "_device_is_ours_to_choose", "_last_reset", "_scheduled_rate", "lr_schedule"),
+    *("_use_masking", "_device_is_ours_to_choose", "_last_reset", "_scheduled_rate", "_total_episodes", "lr_schedule"),
 )
 
 
 def _migration(saved: dict[str, Any]) -> dict[str, Any]:
-    """The attributes that a zip of an earlier format lacks. With these it goes on learning as it did."""
+    """The arguments and attributes that a zip of an earlier format lacks, or holds under another name.
+
+    With these it goes on learning as it did.
+    """
     if saved["format_version"] > 1:
         return {}
     # Its optimizers' state is in the env's units, and its weights may have been set by anyone.
-    return {"auto_scale": False, "max_kl": None, "_initial_fingerprints": {}}
+    return {"auto_scale": False, "max_kl": None, "n_steps": saved["n_steps"], "_initial_fingerprints": {}}
 
 
 class PersistentAlgorithm(OnPolicyAlgorithm):
     #: The public class's name, which a saved model records.
     algorithm: ClassVar[str]
+    #: The arguments that are kept under another name.
+    _attribute_names: ClassVar[dict[str, str]] = {"stats_window_size": "_stats_window_size"}
     _silent_rank = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -73,14 +78,14 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
         """As in SB3. ``kwargs`` replace saved arguments, and are checked as the constructor's are."""
         check.refuse_arguments(cls, [name for name in kwargs if name not in check.accepted_arguments(cls)])
         saved = check_zip(path, cls.algorithm)
-        if "stats_window_size" in kwargs:
-            kwargs["_stats_window_size"] = kwargs.pop("stats_window_size")
         # What is replaced is not unpickled, and so need not be importable. SB3 compares policy_kwargs with the saved ones.
         replaced = {name: value for name, value in kwargs.items() if name != "policy_kwargs"} | (custom_objects or {})
+        renamed = {name: value for name, value in replaced.items() if name in cls._attribute_names}
+        attributes = {
+            cls._attribute_names.get(name, name): value for name, value in (_migration(saved) | kwargs | renamed).items()
+        }
         try:
-            return super().load(
-                path, maybe_make_env(env, 0), device, replaced, print_system_info, force_reset, **_migration(saved) | kwargs
-            )
+            return super().load(path, maybe_make_env(env, 0), device, replaced, print_system_info, force_reset, **attributes)
         except ImportError:
             check_loadable({name: entry for name, entry in saved.items() if name not in replaced})
             raise

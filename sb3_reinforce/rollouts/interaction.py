@@ -13,8 +13,8 @@ from sb3_reinforce.policies.methods import PolicyMethods
 from sb3_reinforce.policies.steps import Observations, Steps, map_observations
 from sb3_reinforce.rollouts.acting import action_translator, policy_actor
 from sb3_reinforce.rollouts.callback_locals import LastDecision
-from sb3_reinforce.rollouts.lean_step import make_stepper
 from sb3_reinforce.rollouts.masks import MASK_METHOD, mask_checker
+from sb3_reinforce.rollouts.stepping import make_stepper
 from sb3_reinforce.rollouts.vector_env import GymVectorAdapter
 from sb3_reinforce.shortcuts.acting import QuickActor
 

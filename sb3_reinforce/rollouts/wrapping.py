@@ -10,7 +10,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
-from sb3_reinforce.rollouts.rewards import LenientMonitor, make_monitors_lenient
+from sb3_reinforce.rewards import LenientMonitor, make_monitors_lenient
 from sb3_reinforce.rollouts.vector_env import GymVectorAdapter
 
 SIMPLE_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)

@@ -6,13 +6,12 @@ CartPole-v1:
   <<: *default
   learning_rate: lin_0.00015
 
-Acrobot-v1: &normalized
+Acrobot-v1: &short
   <<: *default
   n_timesteps: 60000
-  learning_rate: 0.0002
-  policy_kwargs: "dict(features_extractor_class=ObservationNormalizer)"
+  learning_rate: 0.0003
 
-MountainCar-v0: *normalized
+MountainCar-v0: *short
 
 Pendulum-v1:
   <<: *default
@@ -31,15 +30,15 @@ MountainCarContinuous-v0:
   actor_lambda: 0.9
   critic_lambda: 0.9
   learning_rate: 0.00003
-  policy_kwargs: "dict(features_extractor_class=ObservationNormalizer, log_std_init=-1)"
+  policy_kwargs: "dict(log_std_init=-1)"
 
 LunarLander-v3:
-  <<: *normalized
+  <<: *default
   n_timesteps: 500000
   n_envs: 8
   learning_rate: 0.0005
   gamma: 0.995
-  ent_coef: 0.02
+  ent_coef: 0.001
 
 # The usual preprocessing; nothing here is tuned. AtariWrapper skips frames, so the game itself must not.
 atari:

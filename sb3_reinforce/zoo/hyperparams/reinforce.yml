@@ -4,13 +4,10 @@ default: &default
 
 CartPole-v1: *default
 
-Acrobot-v1: &normalized
-  <<: *default
-  n_timesteps: 150000
-  policy_kwargs: "dict(features_extractor_class=ObservationNormalizer)"
+Acrobot-v1: *default
 
 Pendulum-v1:
-  <<: *normalized
+  <<: *default
   n_timesteps: 300000
   natural_gradient: true
   n_steps: 4000
@@ -18,7 +15,7 @@ Pendulum-v1:
 
 # Within the usual 200 steps every episode pays the same, which leaves nothing to learn from. Hence the longer limit.
 MountainCar-v0:
-  <<: *normalized
+  <<: *default
   n_timesteps: 300000
   env_kwargs: {max_episode_steps: 5000}
   natural_gradient: true
@@ -31,10 +28,10 @@ MountainCarContinuous-v0:
   use_sde: true
   sde_sample_freq: 32
   gamma: 0.9999
-  policy_kwargs: "dict(features_extractor_class=ObservationNormalizer, log_std_init=-1)"
+  policy_kwargs: "dict(log_std_init=-1)"
 
 LunarLander-v3:
-  <<: *normalized
+  <<: *default
   n_timesteps: 500000
   n_episodes: 1
   max_grad_norm: 0.5

@@ -1,4 +1,4 @@
-"""Stepping a ``VecEnv`` without needless copies."""
+"""Stepping a plain ``DummyVecEnv`` without needless copies."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_reinforce.policies.steps import Observations, map_observations
-from sb3_reinforce.rollouts.rewards import NUMBERS, RewardSlots, flat_rewards, one_reward
-from sb3_reinforce.rollouts.vector_env import GymVectorAdapter
+from sb3_reinforce.rewards import NUMBERS, one_reward
 
 #: Like ``VecEnv.step``, but the arrays that it returns are the caller's to keep.
 Stepper = Callable[[np.ndarray], tuple[Observations, np.ndarray, np.ndarray, Any]]
@@ -28,25 +27,7 @@ def _detached(value: Any) -> Any:
     return value if kind in IMMUTABLE else deepcopy(value)
 
 
-def make_stepper(env: VecEnv) -> Stepper:
-    if type(env) is DummyVecEnv and not {"step", "step_async", "step_wait"} & vars(env).keys():
-        return _dummy_stepper(env)
-
-    if isinstance(env, GymVectorAdapter):  # it has copied already
-        return env.step
-    if isinstance(core := env.unwrapped, DummyVecEnv):
-        core.buf_rews = core.buf_rews.view(RewardSlots)
-
-    def step(actions: np.ndarray) -> tuple[Observations, np.ndarray, np.ndarray, Any]:
-        observations, rewards, dones, infos = env.step(actions)
-        # Some envs, VecFrameStack among them, write the next step into the same arrays.
-        rewards = flat_rewards(np.array(rewards, np.float32), env.num_envs)
-        return map_observations(np.array, observations), rewards, np.array(dones, bool), infos
-
-    return step
-
-
-def _dummy_stepper(vec_env: DummyVecEnv) -> Stepper:
+def lean_stepper(vec_env: DummyVecEnv) -> Stepper:
     """What ``DummyVecEnv.step`` does, less its deep copies, which are two thirds of a CartPole step."""
     envs, reset_infos = list(enumerate(vec_env.envs)), vec_env.reset_infos
     keyed = isinstance(vec_env.observation_space, spaces.Dict)
