@@ -61,6 +61,18 @@ def test_a_loss_that_is_not_summed_is_named():
         quick(PerRow).learn(1)
 
 
+@pytest.mark.parametrize("name", STEPS[:2])
+def test_a_step_may_give_a_tensor_and_a_wrong_shape_is_named(name):
+    def learn(change):
+        step = {name: lambda self, batch: change(getattr(BaselineREINFORCE, name)(self, batch))}
+        return weights(quick(type("Own", (BaselineREINFORCE,), step), n_steps=16).learn(1))
+
+    np.testing.assert_array_equal(learn(th.tensor), learn(np.array))
+    for change in (lambda values: values[:, None], lambda values: values[1:], lambda values: None):
+        with pytest.raises(ValueError, match=f"{name} must give"):
+            learn(change)
+
+
 def test_train_and_estimate_gradient_take_the_same_steps():
     def noted(name):
         return lambda self, batch: calls.append(name) or getattr(BaselineREINFORCE, name)(self, batch)

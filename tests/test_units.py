@@ -324,3 +324,23 @@ def test_a_critic_that_reads_a_shared_lstm_is_left_alone():
 def test_a_sigma_far_wider_than_the_bounds_is_pointed_out():
     with pytest.warns(UserWarning, match="log_std_init is in the env's units"):
         REINFORCE("MlpPolicy", Dial(-0.01, 0.01), policy_kwargs=dict(log_std_init=0))
+
+
+@pytest.mark.full_setup
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("policy_kwargs", [{}, dict(features_extractor_class=ObservationNormalizer)])
+def test_an_onnx_export_acts_as_predict_does_in_the_envs_units(policy_kwargs, tmp_path):
+    class Deployed(th.nn.Module):
+        def forward(self, observations):
+            return self.policy(observations, deterministic=True)[0].clamp(5, 35)
+
+    model, deployed = (
+        REINFORCE("MlpPolicy", Rescaled(Dial(), 3000, 50), policy_kwargs=policy_kwargs, seed=0).learn(5000),
+        Deployed(),
+    )
+    deployed.policy, path = model.policy, str(tmp_path / "policy.onnx")
+    th.onnx.export(deployed, th.zeros(1, 1), path, dynamo=False, input_names=["x"], dynamic_axes={"x": {0: "rows"}})
+    observations = np.linspace(2950, 3050, 5, dtype=np.float32)[:, None]
+    (actions,) = pytest.importorskip("onnxruntime").InferenceSession(path).run(None, {"x": observations})
+    np.testing.assert_allclose(actions, model.predict(observations, deterministic=True)[0], atol=1e-2)
+    assert np.ptp(actions) > 1

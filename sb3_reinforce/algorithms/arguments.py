@@ -26,6 +26,7 @@ EQUIVALENTS = {
     "rollout_buffer_kwargs": "an online learner has no buffer",
     "gamma": "the average-reward form does not discount; nearest: ActorCritic",
     "n_steps": "it updates after every step; nearest: actor_lambda and critic_lambda",
+    "alpha": "the step size is learning_rate",
     "net_arch": "it belongs in policy_kwargs=dict(net_arch=...)",
     "baseline": "nearest: BaselineREINFORCE",
     "critic_learning_rate": "there is no critic; nearest: BaselineREINFORCE",

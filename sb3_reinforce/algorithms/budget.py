@@ -37,7 +37,7 @@ def warn_if_too_short(n_updates: float, n_steps: float, batch_steps: int, episod
         cause, cure = f"a batch takes {batch_steps:,} steps", "use fewer envs" if n_envs > 8 else "lower n_steps or n_episodes"
     warnings.warn(
         f"This run makes too few updates to learn much (about {n_updates:.0f}): the policy moves once for each batch "
-        f"of whole episodes, and {cause}. Raise total_timesteps to {100 * batch_steps:,} or more, or {cure}.",
+        f"of whole episodes, and {cause}. For 100 updates, raise total_timesteps to {100 * batch_steps:,}; or {cure}.",
         stacklevel=6,
     )
     return True

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
-import numpy as np
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
@@ -165,7 +164,7 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
     def _after_update(self) -> None:
         batch = self.rollout_buffer.get()
         if hasattr(batch, "advantages"):
-            self._normalizer().update(np.asarray(batch.advantages), batch)
+            self._normalizer().update(batch.advantages, batch)
         if not self._measured:
             self._measure_batch(batch)
         self._report |= {"episodes_per_update": len(batch.episode_lengths), "dropped_fraction": self._dropped_fraction}

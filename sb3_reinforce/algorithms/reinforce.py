@@ -189,11 +189,11 @@ class REINFORCE(MonteCarloAlgorithm):
         return {name: pieces[parameter].cpu().numpy() for name, parameter in named if parameter in pieces}
 
     def _standardised_advantages(self, batch: Batch) -> np.ndarray:
-        shape = np.shape(batch.advantages)
         check.refuse_if(
-            shape[:1] != (len(batch),), f"compute_advantages must give one value for each step, not shape {shape}."
+            batch.advantages.ndim > 1 and self.q_net is None,  # it would broadcast against ln pi, and the sum would hide that
+            f"compute_advantages must give one value for each step, not shape {batch.advantages.shape}. Add .ravel().",
         )
-        advantages = self._normalizer()(np.asarray(batch.advantages, dtype=np.float64), batch)
+        advantages = self._normalizer()(batch.advantages, batch)
         # G_0 already discounts every reward from the start, so it never takes gamma^t as well.
         if self.discount_gradient and self.reward_to_go:
             return (advantages.T * self.gamma**batch.timesteps).T

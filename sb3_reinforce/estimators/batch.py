@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -60,6 +61,15 @@ class Batch:
     returns: np.ndarray = field(init=False)
     values: np.ndarray = field(init=False)
     advantages: np.ndarray = field(init=False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("returns", "advantages"):  # a subclass of the algorithm may have computed them
+            value = np.asarray(value.detach().cpu() if isinstance(value, th.Tensor) else value, dtype=np.float64)
+            if value.shape[: 1 if name == "advantages" else None] != (len(self),):
+                raise ValueError(
+                    f"compute_{name} must give an array of {len(self)} values, one for each step, not shape {value.shape}."
+                )
+        super().__setattr__(name, value)
 
     def __len__(self) -> int:
         return len(self.rows)

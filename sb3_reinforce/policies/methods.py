@@ -38,14 +38,12 @@ class PolicyMethods:
     """Calls a policy as A2C, MaskablePPO or RecurrentPPO would. ``data`` is ``Steps`` of tensors, from ``to_torch``.
 
     :param q_net: A last layer for the critic with one output per action, in place of ``value_net``.
+    :param stock: If so, ``get_distribution`` agrees with ``forward`` and ``evaluate_actions``, and spares the critic's pass.
     """
 
-    #: If so, ``get_distribution`` agrees with ``forward`` and ``evaluate_actions``, and spares their pass of the critic.
-    stock = False
-
-    def __init__(self, policy: Any, q_net: nn.Linear | None = None) -> None:
+    def __init__(self, policy: Any, q_net: nn.Linear | None = None, stock: bool = False) -> None:
         self._forward, self.policy, self.q_net = policy, catalogue.uncompiled(policy), q_net
-        self.device = self.policy.device
+        self.stock, self.device = stock, self.policy.device
         self.recurrent = catalogue.is_recurrent(type(self.policy))
         self.maskable = catalogue.is_maskable(type(self.policy))
         choices = isinstance(self.policy.action_space, spaces.Discrete | spaces.MultiDiscrete)

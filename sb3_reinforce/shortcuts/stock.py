@@ -4,12 +4,11 @@ from typing import Any
 
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.torch_layers import MlpExtractor, NatureCNN
+from stable_baselines3.common.torch_layers import MlpExtractor
 from torch import nn
 
 from sb3_reinforce.policies import LinearPolicy, StateDependentStdPolicy, catalogue
 from sb3_reinforce.policies.methods import PolicyMethods
-from sb3_reinforce.policies.steps import Steps
 from sb3_reinforce.shortcuts.closed_forms import Bernoulli, Categorical, ClosedForm, Gaussian, MultiCategorical
 from sb3_reinforce.shortcuts.numpy_features import numpy_features
 from sb3_reinforce.shortcuts.numpy_network import ACTIVATIONS, Activation, NumpyNetwork
@@ -30,20 +29,8 @@ def is_exactly_stock(policy: Any) -> bool:
     )
 
 
-class StockMethods(PolicyMethods):
-    """For an exactly stock policy."""
-
-    stock = True
-
-    def to_torch(self, steps: Steps) -> Steps:
-        data = super().to_torch(steps)
-        if type(self.policy.pi_features_extractor) is NatureCNN and len(data.observations) > 1:  # a third quicker
-            data.observations = data.observations.contiguous(memory_format=th.channels_last)
-        return data
-
-
 def methods_of(policy: Any, q_net: nn.Linear | None = None) -> PolicyMethods:
-    return (StockMethods if is_exactly_stock(catalogue.uncompiled(policy)) else PolicyMethods)(policy, q_net)
+    return PolicyMethods(policy, q_net, stock=is_exactly_stock(catalogue.uncompiled(policy)))
 
 
 def log_std_of(policy: Any) -> th.Tensor | None:
