@@ -129,19 +129,27 @@ def after_200_episodes(algorithm, seed):
     return deterministic_score(algorithm("MlpPolicy", cartpole(), seed=seed).learn(total_episodes=200), cartpole)
 
 
-def steadiness(args):
+def counts(args, *rows):
     print_header("CartPole, 10 seeds", "Bar", "`REINFORCE`", "`BaselineREINFORCE`")
-    for name, bar, function in [
-        ("The lowest 100-episode mean after reaching 475, in 1M steps", 450, lowest_after_solving),
-        ("The lowest 5-episode mean when a cloned expert learns on", 400, lowest_after_cloning),
-        ("The deterministic score after `learn(total_episodes=200)`", 490, after_200_episodes),
-    ]:
+    for name, bar, function in rows:
         results = [over_seeds(args, function, algorithm, count=10) for algorithm in BOTH]
         print_row(name, bar, *(f"{np.sum(scores >= bar)} of 10; worst {scores.min():.0f}" for scores in results))
 
 
+def steadiness(args):
+    counts(
+        args,
+        ("The lowest 100-episode mean after reaching 475, in 1M steps", 450, lowest_after_solving),
+        ("The deterministic score after `learn(total_episodes=200)`", 490, after_200_episodes),
+    )
+
+
+def cloning(args):
+    counts(args, ("The lowest 5-episode mean when a cloned expert learns on", 400, lowest_after_cloning))
+
+
 def main():
-    parts = {"raw": raw, "units": units, "shocks": shocks, "steadiness": steadiness}
+    parts = {"raw": raw, "units": units, "shocks": shocks, "steadiness": steadiness, "cloning": cloning}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--first-seed", type=int, default=0)

@@ -10,6 +10,7 @@ import pytest
 import torch as th
 from stable_baselines3.common.monitor import Monitor
 
+from benchmarks.own_tasks import lowest_after_cloning
 from benchmarks.tasks import Dial, Rescaled, Shock
 from sb3_reinforce import REINFORCE, ActorCritic, BaselineREINFORCE
 from sb3_reinforce.analysis import EpisodeRecorder
@@ -30,6 +31,18 @@ def test_a_long_step_is_shortened_to_max_kl_and_keeps_its_direction(policy):
     (free, free_kl), (bounded, kl) = step(None), step(0.001)
     assert free_kl > 0.005 and 0.0002 < kl <= 0.001
     np.testing.assert_allclose(bounded / np.linalg.norm(bounded), free / np.linalg.norm(free), atol=1e-5)
+
+
+@pytest.mark.parametrize("algorithm", [REINFORCE, BaselineREINFORCE])
+def test_a_cloned_expert_stays_one(algorithm):
+    assert lowest_after_cloning(algorithm, seed=100) > 400
+
+
+def test_a_policy_that_was_handed_over_still_improves():
+    model = BaselineREINFORCE("MlpPolicy", "CartPole-v1", seed=0)
+    model.policy.load_state_dict(REINFORCE("MlpPolicy", "CartPole-v1", seed=1).learn(1).policy.state_dict())
+    model.learn(30_000, recorder := EpisodeRecorder(stop_at=300, window=5))
+    assert recorder.run.solved_at(300, window=5) is not None
 
 
 SHOCKS = {

@@ -19,6 +19,8 @@ from sb3_reinforce.policies.catalogue import is_recurrent
 from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer, RewardHook
 
 MAX_KL = 0.002
+#: Where episodes all go alike, the gradient is only the critic's noise, and a policy that the user trained has much to lose.
+MAX_KL_WITHOUT_EVIDENCE = 1e-6
 NATURAL_BATCH_STEPS = 2048
 NATURAL_CRITIC_LEARNING_RATE = 3e-3
 # The KL of a step, and the Fisher matrix of a natural one, are measured on at most this many steps.
@@ -162,7 +164,7 @@ class REINFORCE(MonteCarloAlgorithm):
             self._report |= natural_step(weights, gradient, divergence, self._rate_now(target_kl), int(iterations), damping)
         else:
             gradients = self._stepwise_gradients(batch, advantages, weights.parameters) if self.stepwise else [gradient]
-            self._report |= optimizer_steps(weights, gradients, divergence, self.max_grad_norm, self._max_kl())
+            self._report |= optimizer_steps(weights, gradients, divergence, self.max_grad_norm, self._max_kl(batch))
 
     def update_baseline(self, batch: Batch) -> None:
         """Let the baseline learn from ``batch.returns``. ``REINFORCE`` has none."""
@@ -227,10 +229,26 @@ class REINFORCE(MonteCarloAlgorithm):
     def _make_learner(self) -> Learner:
         return Learner(self.policy, self.critic_optimizer, self.q_net, per_step=self.stepwise, scaled=bool(self.auto_scale))
 
-    def _max_kl(self) -> float | None:
-        if isinstance(self.max_kl, str):
-            return None if self.max_grad_norm is None else MAX_KL
-        return self.max_kl
+    def _max_kl(self, batch: Batch) -> float | None:
+        if not isinstance(self.max_kl, str):
+            return self.max_kl
+        if self.max_grad_norm is None:
+            return None
+        if not (self._has_critic and self.running_statistics.get("actor was set")):
+            return MAX_KL
+        extremes = {*self._extreme_outcomes(batch), *self.running_statistics.get("last outcomes", ())}
+        return MAX_KL if len(extremes) > 1 else MAX_KL_WITHOUT_EVIDENCE
+
+    def _extreme_outcomes(self, batch: Batch) -> tuple[float, float]:
+        """The lowest and the highest discounted sum of an episode's rewards, over all ranks."""
+        outcomes = np.add.reduceat(batch.rewards * self.gamma**batch.timesteps, batch.first_steps)
+        table = self._ranks.each(outcomes.min(), outcomes.max())
+        return table.min().item(), table.max().item()
+
+    def _after_update(self) -> None:
+        super()._after_update()
+        if self.running_statistics.get("actor was set"):
+            self.running_statistics["last outcomes"] = self._extreme_outcomes(self.rollout_buffer.get())
 
     def _default_batch_steps(self) -> int:
         return NATURAL_BATCH_STEPS if self.natural_gradient else super()._default_batch_steps()

@@ -152,7 +152,8 @@ class Scaling:
         for name in (name for name in names if name in self._networks and f"{name} is untouched" not in statistics):
             own, now = set(self._networks[name].parameters), fingerprints(self._methods.policy)
             keys = [key for key, weight in self._methods.policy.named_parameters() if weight in own and key != "log_std"]
-            statistics[f"{name} is untouched"] = all(now[key] == initial.get(key) for key in keys)
+            untouched = all(now[key] == initial.get(key) for key in keys)
+            statistics |= {f"{name} is untouched": untouched, f"{name} was set": not untouched}
 
     @th.no_grad()
     def read_initial_weights(self, statistics: Statistics, names: tuple[str, ...]) -> None:
