@@ -1,6 +1,5 @@
 """Rewards of shape (1,), which an env that computes on a Box action often gives, and NumPy 2.4 takes for no number."""
 
-from types import SimpleNamespace
 from typing import Any
 
 import gymnasium as gym
@@ -38,6 +37,14 @@ class RewardSlots(np.ndarray):
         )
 
 
+class _Replay:
+    __slots__ = ("result",)
+    result: Any
+
+    def step(self, action: Any) -> Any:
+        return self.result
+
+
 class LenientMonitor(Monitor):
     """``Monitor`` for such rewards. A wrapper beneath it would slow every step, and come between users and ``.env``."""
 
@@ -51,10 +58,10 @@ class LenientMonitor(Monitor):
             self.total_steps += 1
             return result
         # Monitor does the rest, on a replay of this step.
-        result = observation, one_reward(reward), terminated, truncated, info
-        self.env = SimpleNamespace(step=lambda _: result)  # type: ignore[assignment]
+        self.env = replay = _Replay()  # type: ignore[assignment]
+        replay.result = result if type(reward) in NUMBERS else (observation, one_reward(reward), terminated, truncated, info)
         try:
-            return super().step(action)
+            return Monitor.step(self, action)
         finally:
             self.env = env
 

@@ -63,7 +63,8 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
         learner, stop = self._bind_learner(), self.num_timesteps + self._rollout_steps()
         needs_reset, self._needs_reset = self._needs_reset, True  # unless the rollout ends in good order
         self._n_begun = 0 if "episodes measured" in self.running_statistics else self.n_envs
-        follows_rates, n_envs = interaction.listening or self._is_scheduled(), self.n_envs
+        watched, n_envs = interaction.may_change_model, self.n_envs
+        follows_rates = watched or self._is_scheduled()
         self._set_learning_rates()
         while self.num_timesteps < stop:
             if needs_reset or interaction.disturbed:
@@ -74,7 +75,7 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
             refuse_non_finite("observation", self._last_obs)
             interaction.methods, interaction.quick_actor = learner.methods, learner.quick_actor
             for transition in interaction.transitions():
-                if replaced := interaction.listening and self._learner is not learner:  # by a callback
+                if replaced := watched and self._learner is not learner:  # by a callback
                     learner = self._bind_learner()
                 if follows_rates and (self._is_scheduled() or self._rates != self._rate_arguments()):
                     self._update_current_progress_remaining(self.num_timesteps - n_envs, self._total_timesteps)
@@ -144,7 +145,7 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
         """Make the updates that one step of every env allows. Returns the last infos of the episodes that it ended."""
         observations, actions, masks, rewards, dones, infos, idle = transition
         memory, steps, live = self._memory, Steps(observations, actions, masks), None if idle is None else ~idle
-        ended = {env: infos[env] for env in dones.nonzero()[0].tolist()}
+        ended = {env: infos[env] for env in dones.nonzero()[0].tolist()} if True in dones.tobytes() else {}
         successors, terminal = self._successors(ended)
         refuse_non_finite("observation", successors)
         refuse_non_finite("reward", rewards)

@@ -34,8 +34,7 @@ class Units:
             if parameter in places:
                 self._factors[places[parameter]].reshape(parameter.shape)[...] = factor
         # A large network is spared a pass over its unscaled layers; a small one, the cost of several calls.
-        stretches = [places[parameter] for parameter in factors if parameter in places] if size > LARGE else [slice(None)]
-        self._scaled = [(stretch, self._factors[stretch]) for stretch in stretches]
+        self._stretches = [places[parameter] for parameter in factors if parameter in places] if size > LARGE else None
         self._centres = [
             (places[weight], tuple(weight.shape), places[bias], centre.astype(np.float32))
             for weight, bias, centre in centres
@@ -43,9 +42,10 @@ class Units:
         ]
 
     def _scale(self, vector: np.ndarray) -> None:
-        for stretch, factors in self._scaled:
-            part = vector[stretch]
-            part *= factors
+        if self._stretches is None:
+            vector *= self._factors
+        for stretch in self._stretches or ():
+            vector[stretch] *= self._factors[stretch]
 
     def standardise_gradient(self, gradient: np.ndarray) -> np.ndarray:
         """In place."""

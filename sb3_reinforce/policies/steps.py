@@ -37,11 +37,15 @@ def stack(parts: Sequence[Observations], join: Callable[[Any], np.ndarray]) -> O
     return join(parts)
 
 
+def _quick_total(values: np.ndarray) -> float:
+    return sum(values.ravel().tolist()) if values.size <= 16 else np.vdot(values, values)
+
+
 def all_finite(values: Observations) -> bool:
     if isinstance(values, dict):
         return all(map(all_finite, values.values()))
-    # The dot product is the quick test; it can overflow on finite values, so a failure is checked again.
-    return values.dtype.kind != "f" or math.isfinite(np.vdot(values, values)) or bool(np.isfinite(values).all())
+    # A total is the quick test; it can overflow on finite values, so a failure is checked again.
+    return values.dtype.kind != "f" or math.isfinite(_quick_total(values)) or bool(np.isfinite(values).all())
 
 
 def example_row(space: spaces.Space) -> Observations:

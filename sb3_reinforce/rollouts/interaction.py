@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback, EvalCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback, EvalCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
 from sb3_reinforce.policies.methods import PolicyMethods
@@ -27,12 +27,12 @@ def reset_mark(env: VecEnv) -> Any:
     return getattr(env.unwrapped, "_seeds", None)
 
 
-def _evaluation_envs(callback: Any) -> Iterator[VecEnv]:
-    if isinstance(callback, EvalCallback):
-        yield callback.eval_env  # type: ignore[misc]
-    for child in (*getattr(callback, "callbacks", ()), getattr(callback, "callback", None)):
-        if isinstance(child, BaseCallback):
-            yield from _evaluation_envs(child)
+def _all_callbacks(callback: Any) -> Iterator[Any]:
+    yield callback
+    children = callback.callbacks if isinstance(callback, CallbackList) else []
+    for child in (*children, getattr(callback, "callback", None), getattr(callback, "callback_on_new_best", None)):
+        if callable(child) or isinstance(child, BaseCallback):
+            yield from _all_callbacks(child)
 
 
 def _members(env: Any) -> set[int]:
@@ -77,6 +77,11 @@ class Interaction:
         return map_observations(np.array, self.model._last_obs if normalizer is None else normalizer.get_original_obs())
 
     @cached_property
+    def may_change_model(self) -> bool:
+        """Whether any callback is other than SB3's own, which leave the policy and the optimizers alone."""
+        return any(type(one).__module__ != BaseCallback.__module__ for one in _all_callbacks(self.callback))
+
+    @cached_property
     def may_reset_early(self) -> bool:
         """False under ``Monitor(allow_early_resets=False)``."""
         return not self.env.has_attr("allow_early_resets") or all(self.env.get_attr("allow_early_resets"))
@@ -105,7 +110,8 @@ class Interaction:
         starts: Any = model._last_episode_starts
         idle = masks = None
         # EvalCallback(env) puts a VecEnv of its own around the very env that we play in.
-        twins = [other for other in _evaluation_envs(callback) if _members(other) & _members(env)]
+        others: list[Any] = [one.eval_env for one in _all_callbacks(callback) if isinstance(one, EvalCallback)]
+        twins = [other for other in others if _members(other) & _members(env)]
         n_steps, marks = 0, [(one.unwrapped, reset_mark(one)) for one in (env, *twins)]
         while True:
             if adapter is not None:

@@ -1,6 +1,8 @@
 """Plain SGD and Adam as a few operations on one vector. ``optimizer.step()`` costs more than the rest of a small update."""
 
 import math
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,10 @@ def _is_plain(optimizer: Any) -> bool:
         and not any(map(optimizer.param_groups[0].get, NOT_PLAIN))
         and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer))
     )
+
+
+def _state_values(optimizer: th.optim.Optimizer) -> Iterator[Any]:
+    return chain.from_iterable(map(dict.values, optimizer.state.values()))
 
 
 class VectorWeights(Weights):
@@ -56,10 +62,11 @@ class FlatWeights(VectorWeights):
         # Adam's coefficients, as arrays of no dimension: NumPy is slow to take a Python float.
         self._numbers = np.zeros(6, np.float32)
         self._scalars = [self._numbers[index, ...] for index in range(6)]
-        #: Each parameter's entry in ``optimizer.state``, with the views that it must still hold.
-        self._states: list[tuple[dict[str, th.Tensor], list[th.Tensor]]] = []
         if self._adam:
             self._adopt_state()
+        #: The optimizer's state as we left it. Holding it keeps its ids from being used again.
+        self._state = list(_state_values(optimizer))
+        self._state_ids = list(map(id, self._state))
 
     @staticmethod
     def suits(network: NumpyNetwork, optimizer: th.optim.Optimizer) -> bool:
@@ -75,22 +82,16 @@ class FlatWeights(VectorWeights):
             state = self.optimizer.state[parameter]
             for key, view in zip(ADAM_STATE, views, strict=True):
                 state[key] = view.copy_(state[key]) if key in state else view
-            self._states.append((state, views))
 
     def is_current(self, optimizer: th.optim.Optimizer) -> bool:
         # Loading a state dict replaces the groups along with the state.
-        if not (optimizer is self.optimizer and optimizer.param_groups[0] is self._group and _is_plain(optimizer)):
-            return False
-        held = set(map(id, optimizer.state.values()))
-        for state, (count, mean, square) in self._states:
-            if not (
-                id(state) in held
-                and state.get("step") is count
-                and state.get("exp_avg") is mean
-                and state.get("exp_avg_sq") is square
-            ):
-                return False
-        return len(set(self._counts.tolist())) <= 1
+        return (
+            optimizer is self.optimizer
+            and optimizer.param_groups[0] is self._group
+            and _is_plain(optimizer)
+            and self._state_ids == list(map(id, _state_values(optimizer)))
+            and len(set(self._counts.tolist())) <= 1
+        )
 
     def _descend(self, gradient: np.ndarray, factor: float) -> None:
         rate, step = float(self._group["lr"]), self._step

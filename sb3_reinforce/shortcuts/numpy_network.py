@@ -136,7 +136,7 @@ class NumpyPass:
             if x is not None:
                 local.T.dot(x, gradient[start:stop].reshape(n_outputs, -1))
             else:  # a product with ones is several times quicker than sum(axis=0)
-                gradient[start:stop] = local[0] if n_rows == 1 else np.ones(n_rows, np.float32).dot(local)
+                gradient[start:stop] = local if n_rows == 1 else np.ones(n_rows, np.float32).dot(local)
             start = stop
         return gradient
 
