@@ -57,7 +57,7 @@ def learn(rates: tuple[float, float | None], n_runs: int, n_episodes: int, seed:
         min_action_prob=0.05,
         seed=seed,
     )
-    return scores, np.clip(1 / (1 + np.exp(weights[:, 0, 0] - weights[:, 1, 0])), 0.05, 0.95)
+    return scores, np.clip(0.5 + 0.5 * np.tanh((weights[:, 1, 0] - weights[:, 0, 0]) / 2), 0.05, 0.95)
 
 
 def main() -> None:
