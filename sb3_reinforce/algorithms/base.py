@@ -240,14 +240,15 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
         env = env if self.env is before else self._required_env()  # the callback called set_env
         if self._last_obs is None or (self._last_reset is not None and self._last_reset is not reset_mark(env)):
             self._needs_reset = True
-        methods = self._learner.methods
+        learner = self._learner
+        methods = learner.methods
         masked = self._use_masking and methods.takes_masks and (methods.maskable or env.has_attr(MASK_METHOD))
         check.refuse_if(
             masked and methods.recurrent and catalogue.overrides(methods.policy, ("forward", "evaluate_actions")),
             "An LSTM policy is masked through get_distribution(), which would skip its own forward() and "
             "evaluate_actions(). Override get_distribution() instead, or pass use_masking=False.",
         )
-        return Interaction(self, env, callback, methods, self._learner.quick_actor, self._rng, masked, sde_sample_freq)
+        return Interaction(self, env, callback, methods, learner.quick_actor, self._rng, masked, sde_sample_freq)
 
     @contextmanager
     def _one_update(self) -> Iterator[None]:

@@ -77,7 +77,8 @@ class Learner:
 
     def snapshot(self) -> Undo:
         optimizers = [optimizer for optimizer in (self.actor_weights.optimizer, self._critic_optimizer) if optimizer]
-        return snapshot([*{*self._parameters, *self._optimized()}, *self._buffers], optimizers)
+        weights = {id(weight): weight for weight in (*self._parameters, *self._optimized())}
+        return snapshot([*weights.values(), *self._buffers], optimizers)
 
     def _optimized(self) -> list[nn.Parameter]:
         return [parameter for group in self.actor_weights.optimizer.param_groups for parameter in group["params"]]

@@ -155,7 +155,7 @@ class REINFORCE(MonteCarloAlgorithm):
         sample = batch.sample(FISHER_ROWS if self.natural_gradient else KL_ROWS, learner.methods.recurrent)
         divergence = learner.divergence(sample, self._ranks)
         self._report["entropy_loss"] = -divergence.entropy()
-        self._report["policy_loss"] = self._backpropagate(batch, advantages, batch.chunks(learner.methods.recurrent))
+        self._report["policy_loss"] = self._backpropagate(learner, batch, advantages)
         weights = learner.actor_weights if self.natural_gradient else learner.weights_with_gradient(self._ranks)
         weights.units = learner.scaling.units(weights.parameters, self.running_statistics)
         gradient = self._gradient(batch, weights.parameters)
@@ -181,7 +181,7 @@ class REINFORCE(MonteCarloAlgorithm):
             self._prepare(batch, ("critic",))
             batch.returns = self.compute_returns(batch)
             batch.advantages = self.compute_advantages(batch)
-            self._backpropagate(batch, self._standardised_advantages(batch), batch.chunks(learner.methods.recurrent))
+            self._backpropagate(learner, batch, self._standardised_advantages(batch))
             parameters = learner.actor.parameters
             pieces = dict(zip(parameters, pieces_of(self._gradient(batch, parameters), parameters), strict=True))
             if fit_baseline:
@@ -201,8 +201,9 @@ class REINFORCE(MonteCarloAlgorithm):
             return (advantages.T * self.gamma**batch.timesteps).T
         return advantages
 
-    def _backpropagate(self, batch: Batch, advantages: np.ndarray, chunks: list[Any]) -> float:
-        learner = self._learner
+    def _backpropagate(self, learner: Learner, batch: Batch, advantages: np.ndarray, only: np.ndarray | None = None) -> float:
+        """Differentiate the loss of the batch, or of ``only`` some rows. Returns it, over the divisor."""
+        chunks: list[Any] = batch.chunks(learner.methods.recurrent) if only is None else [only]
         samples = (learner.samples(batch.steps(rows), advantages[rows], batch.returns[rows]) for rows in chunks)
         return learner.backpropagate(self.policy_loss, samples) / batch.nominal_size
 
@@ -221,7 +222,7 @@ class REINFORCE(MonteCarloAlgorithm):
                 yield actor.forward_pass(batch.steps(rows)).gradient(coefficients[rows])
         else:
             for rows in batch.in_time_order():
-                self._backpropagate(batch, advantages, [rows])
+                self._backpropagate(self._learner, batch, advantages, rows)
                 yield self._gradient(batch, parameters)
 
     # Setting up
