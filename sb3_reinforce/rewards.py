@@ -58,8 +58,10 @@ class LenientMonitor(Monitor):
             self.total_steps += 1
             return result
         # Monitor does the rest, on a replay of this step.
+        if type(reward) not in NUMBERS:
+            result = observation, one_reward(reward), terminated, truncated, info
         self.env = replay = _Replay()  # type: ignore[assignment]
-        replay.result = result if type(reward) in NUMBERS else (observation, one_reward(reward), terminated, truncated, info)
+        replay.result = result
         try:
             return Monitor.step(self, action)
         finally:
