@@ -7,7 +7,7 @@ from sb3_reinforce.algorithms.baseline_reinforce import BaselineREINFORCE
 from sb3_reinforce.algorithms.reinforce import REINFORCE
 from sb3_reinforce.estimators.baselines import Baseline
 from sb3_reinforce.estimators.batch import Batch, Samples
-from sb3_reinforce.policies import LinearPolicy, ObservationNormalizer, StateDependentStdPolicy
+from sb3_reinforce.policies import CachedEncoder, LinearPolicy, ObservationNormalizer, StateDependentStdPolicy
 from sb3_reinforce.rollouts.buffer import Episode, MonteCarloRolloutBuffer
 
 __version__ = "0.2.0"
@@ -19,6 +19,7 @@ __all__ = [
     "Baseline",
     "BaselineREINFORCE",
     "Batch",
+    "CachedEncoder",
     "Episode",
     "LinearPolicy",
     "MonteCarloRolloutBuffer",

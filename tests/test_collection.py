@@ -172,7 +172,7 @@ def test_lean_stepping_returns_what_dummy_vec_env_does(space):
         env.reset()
         return env
 
-    lean, stock, actions = make_stepper(make()), make().step, np.random.default_rng(0).integers(3, size=(30, 3))
+    lean, stock, actions = make_stepper(make()).step, make().step, np.random.default_rng(0).integers(3, size=(30, 3))
     ours, theirs = list(map(lean, actions)), list(map(stock, actions))
     np.testing.assert_equal(ours, [(dict(step[0]) if isinstance(step[0], dict) else step[0], *step[1:]) for step in theirs])
     assert [part.dtype for part in ours[0][1:3]] == [part.dtype for part in theirs[0][1:3]]

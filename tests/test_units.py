@@ -53,7 +53,7 @@ def test_a_step_is_that_of_a_layer_on_standardised_inputs(seed):
 
 
 def measured(*batches, n_envs=None):
-    moments = InputMoments.start(batches[0], True)
+    moments = InputMoments(*np.zeros((5, batches[0].shape[1])))
     for batch in batches:
         moments = moments.joined_by(batch, True, n_envs)
     return moments

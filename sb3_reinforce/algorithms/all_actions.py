@@ -106,7 +106,7 @@ class AllActionsPolicyGradient(REINFORCE):
 
     def policy_loss(self, data: Samples) -> th.Tensor:
         """Minus the sum over the rows of sum_a pi(a | S_t) q(S_t, a), and of the entropy bonus."""
-        probabilities = self._learner.methods.probabilities(data)  # type: ignore[arg-type]
+        probabilities = self._learner.loss_methods.probabilities(data)  # type: ignore[arg-type]
         bonus = self.ent_coef * self.log_prob_and_entropy(data)[1].sum() if self.ent_coef else 0.0
         return -(data.advantages * probabilities).sum() - bonus
 

@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
 from sb3_reinforce.algorithms import arguments as check
-from sb3_reinforce.algorithms.budget import EpisodeProgressBar
+from sb3_reinforce.algorithms.budget import BudgetProgressBar
 from sb3_reinforce.algorithms.building import (
     PLACEHOLDER_RATE,
     build_policy,
@@ -291,15 +291,16 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
     @contextmanager
     def _all_or_nothing(self, keep: bool = True) -> Iterator[None]:
         """An error or Ctrl-C inside leaves weights, optimizers and statistics as they were; so does ``keep=False``."""
-        restore, statistics, finished = self._learner.snapshot(), dict(self.running_statistics), False
-        try:
-            with np.errstate(over="ignore", invalid="ignore"):  # a bad gradient gets an error of its own
+        learner = self._learner
+        with learner.threads(), np.errstate(over="ignore", invalid="ignore"):  # a bad gradient gets an error of its own
+            restore, statistics, finished = learner.snapshot(), dict(self.running_statistics), False
+            try:
                 yield
-            finished = True
-        finally:
-            if not (finished and keep):
-                restore()
-                self.running_statistics = statistics
+                finished = True
+            finally:
+                if not (finished and keep):
+                    restore()
+                    self.running_statistics = statistics
 
     def _required_env(self) -> VecEnv:
         if self.env is None:
@@ -359,19 +360,17 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
         check.refuse_if(not valid, f"total_episodes must be a whole number of at least 1, not {total_episodes!r}.")
         check.refuse_if(
             use_masking and not PolicyMethods(self.policy).takes_masks,
-            "This policy would ignore the masks. Use 'MaskableMlpPolicy' or one of its kin.",
+            "This policy would ignore the masks. Use 'MaskableMlpPolicy', 'MaskableCnnPolicy' or 'MaskableMultiInputPolicy'.",
         )
         self._use_masking = use_masking is None or use_masking
         tb_log_name = type(self).__name__ if tb_log_name is None else tb_log_name
-        progress_bar = progress_bar and not Ranks().index
-        total_timesteps, callback = self._setup_learn(
-            budget, callback, reset_num_timesteps, tb_log_name, progress_bar and not total_episodes
-        )
+        total_timesteps, callback = self._setup_learn(budget, callback, reset_num_timesteps, tb_log_name)
         self._total_episodes = math.inf
         if total_episodes:
             multiple = self._episode_multiple()
             self._total_episodes = self._episode_num + multiple * math.ceil(total_episodes / multiple)
-            callback = self._init_callback(CallbackList([callback, EpisodeProgressBar()])) if progress_bar else callback
+        if progress_bar and not self._ranks.index:
+            callback = self._init_callback(CallbackList([callback, BudgetProgressBar()]))
         iteration, rollout_buffer = 0, getattr(self, "rollout_buffer", None)
         shared = CallbackLocals(locals(), n_rollout_steps=self.n_steps, env=self.env)
         self._silent_rank = bool(self._ranks.index)

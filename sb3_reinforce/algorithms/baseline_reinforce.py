@@ -17,6 +17,8 @@ from sb3_reinforce.policies.steps import all_finite
 from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer, RewardHook
 
 N_CRITIC_EPOCHS = 3
+#: Above this, as with a CNN, three steps of the critic would cost more than all the rest of the run.
+LARGE_CRITIC_WEIGHTS = 1_000_000
 # Natural steps are few and long, so the critic must do more to keep up.
 NATURAL_N_CRITIC_EPOCHS = 8
 CRITIC_MINIBATCH_SIZE = 128
@@ -172,8 +174,11 @@ class BaselineREINFORCE(REINFORCE):
         check.require(self, "baseline", valid, "'value', 'leave_one_out', 'greedy', a number or a Baseline object")
         return ConstantBaseline(float(self.baseline))
 
-    def _default_critic_epochs(self) -> int:
-        return NATURAL_N_CRITIC_EPOCHS if self.natural_gradient else N_CRITIC_EPOCHS
+    def _default_critic_epochs(self) -> int | None:
+        if self.natural_gradient:
+            return NATURAL_N_CRITIC_EPOCHS
+        large = sum(weight.numel() for weight in self._learner.critic.parameters) > LARGE_CRITIC_WEIGHTS
+        return None if large else N_CRITIC_EPOCHS
 
     def _critic_minibatch_size(self) -> int | None:
         return CRITIC_MINIBATCH_SIZE if self.normalize_advantage and (self.natural_gradient or self.gae_lambda < 1) else None

@@ -1,5 +1,6 @@
-"""Showing how much of a budget of episodes is spent, and saying when a budget is too small."""
+"""Showing how much of a budget is spent, and saying when a budget is too small."""
 
+import math
 import warnings
 from typing import Any
 
@@ -11,15 +12,22 @@ ENOUGH_UPDATES = 20
 STEPS_PER_UPDATE = 1000
 
 
-class EpisodeProgressBar(ProgressBarCallback):
+class BudgetProgressBar(ProgressBarCallback):
+    """SB3's bar counts a step for every env, though a waiting one makes none; and it cannot count episodes."""
+
     def _on_training_start(self) -> None:
         model: Any = self.model
-        self.pbar = tqdm(total=model._total_episodes - model._episode_num, unit="episode")
-        self._shown = model._episode_num
+        by_episode = model._total_episodes < math.inf
+        self._counter, total = (
+            ("_episode_num", model._total_episodes) if by_episode else ("num_timesteps", model._total_timesteps)
+        )
+        self._shown = getattr(model, self._counter)
+        self.pbar = tqdm(total=total - self._shown, unit="episode" if by_episode else "it")
 
     def _on_step(self) -> bool:
-        self.pbar.update(self.model._episode_num - self._shown)
-        self._shown = self.model._episode_num
+        spent = getattr(self.model, self._counter)
+        self.pbar.update(spent - self._shown)
+        self._shown = spent
         return True
 
     def _on_training_end(self) -> None:

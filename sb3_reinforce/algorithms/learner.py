@@ -1,6 +1,7 @@
 """A model's policy bound to its optimizers and to whichever shortcuts it allows, for as long as none of them is replaced."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,7 @@ from sb3_reinforce.estimators.divergence import AutogradDivergence
 from sb3_reinforce.estimators.networks import AutogradNetwork, Network, flat
 from sb3_reinforce.estimators.step_rules import MeanDivergence
 from sb3_reinforce.estimators.weights import Undo, Weights, snapshot
+from sb3_reinforce.policies import CachedEncoder
 from sb3_reinforce.policies.input_statistics import InputStatistics
 from sb3_reinforce.policies.steps import Steps
 from sb3_reinforce.ranks import Ranks
@@ -22,6 +24,12 @@ from sb3_reinforce.shortcuts.acting import QuickActor
 from sb3_reinforce.shortcuts.flat_optimizer import FlatWeights, VectorWeights
 from sb3_reinforce.shortcuts.numpy_network import NumpyNetwork
 from sb3_reinforce.shortcuts.numpy_policy import NumpyActor
+from sb3_reinforce.shortcuts.one_hot import OneHotFeatures, OneHotMethods
+from sb3_reinforce.threads import OneThread
+
+#: An actor with fewer weights is quicker on one thread, unless it applies them many times to each observation.
+FEW_WEIGHTS = 100_000
+REUSING_MODULES = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention, CachedEncoder)
 
 
 class Learner:
@@ -48,6 +56,14 @@ class Learner:
         self._parameters = methods.all_parameters()
         self._trainable = [parameter.requires_grad for parameter in self._parameters]
         self._buffers = list(policy.buffers())
+        few = sum(parameter.numel() for parameter in self.actor.parameters) < FEW_WEIGHTS
+        small = few and not any(isinstance(module, REUSING_MODULES) for module in policy.modules())
+        #: Enter ``threads()`` around work on the networks. The env and callbacks keep the process's threads.
+        self.threads: Callable[[], Any] = OneThread if small else nullcontext
+        #: What the stock losses call.
+        self.loss_methods = methods
+        if isinstance(quick, NumpyNetwork) and isinstance(quick.features, OneHotFeatures):
+            self.loss_methods = OneHotMethods(methods, quick.features)
         self.input_statistics = InputStatistics(methods)
         networks = {"actor": self.actor} | ({} if critic_optimizer is None else {"critic": self.critic})
         self.scaling = Scaling(methods, networks, scaled)
@@ -65,6 +81,13 @@ class Learner:
         if network and stock.can_differentiate(network, self.methods):
             return network
         return AutogradNetwork(self.methods, self.methods.values, self.methods.parameters[1])
+
+    @property
+    def looks_up_observations(self) -> bool:
+        """Whether neither network writes out its one-hot inputs."""
+        return self.loss_methods is not self.methods and (
+            self._critic_optimizer is None or isinstance(self.critic, NumpyNetwork)
+        )
 
     def is_current(self, policy: Any, critic_optimizer: th.optim.Optimizer | None) -> bool:
         return (

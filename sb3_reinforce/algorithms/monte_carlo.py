@@ -185,7 +185,7 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
     def _resolve_baseline(self) -> Baseline:
         return ConstantBaseline(0.0)
 
-    def _default_critic_epochs(self) -> int:
+    def _default_critic_epochs(self) -> int | None:
         raise NotImplementedError
 
     def _critic_minibatch_size(self) -> int | None:

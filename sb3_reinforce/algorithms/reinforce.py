@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 
@@ -147,7 +148,7 @@ class REINFORCE(MonteCarloAlgorithm):
 
     def log_prob_and_entropy(self, data: Samples) -> tuple[th.Tensor, th.Tensor]:
         """ln pi(A_t | S_t) and the entropy of pi(. | S_t) for each row, with any masks and memory."""
-        return self._learner.methods.log_prob_and_entropy(data)  # type: ignore[arg-type]
+        return self._learner.loss_methods.log_prob_and_entropy(data)  # type: ignore[arg-type]
 
     def update_policy(self, batch: Batch) -> None:
         """Standardise ``batch.advantages``, differentiate ``policy_loss``, and take one step. It may be called repeatedly."""
@@ -209,12 +210,14 @@ class REINFORCE(MonteCarloAlgorithm):
 
     def _gradient(self, batch: Batch, parameters: list[th.nn.Parameter]) -> np.ndarray:
         # A mean over the steps or episodes actually collected would be biased: the policy decides how many there are.
-        return self._ranks.mean(stored_gradient(parameters) / -batch.nominal_size)
+        gradient = stored_gradient(parameters)
+        gradient /= -batch.nominal_size
+        return self._ranks.mean(gradient)
 
     def _stepwise_gradients(self, batch: Batch, advantages: np.ndarray, parameters: list[Any]) -> Iterator[np.ndarray]:
         """The gradient of each t in turn, at the theta of that moment."""
-        actor, stock = self._learner.actor, (REINFORCE.policy_loss, REINFORCE.log_prob_and_entropy)
-        if tuple(getattr(getattr(self, method.__name__), "__func__", None) for method in stock) == stock:
+        actor = self._learner.actor
+        if self._has_stock_loss():
             # The stock loss is linear in the actor's two outputs, so no graph need be built for each step.
             columns = [advantages, np.full(len(batch), self.ent_coef)] if self.ent_coef else [advantages]
             coefficients = (np.stack(columns, axis=1) / batch.nominal_size).astype(np.float32)
@@ -224,6 +227,16 @@ class REINFORCE(MonteCarloAlgorithm):
             for rows in batch.in_time_order():
                 self._backpropagate(self._learner, batch, advantages, rows)
                 yield self._gradient(batch, parameters)
+
+    def _has_stock_loss(self) -> bool:
+        stock = REINFORCE.policy_loss, REINFORCE.log_prob_and_entropy
+        return tuple(getattr(getattr(self, method.__name__), "__func__", None) for method in stock) == stock
+
+    def _prepare(self, batch: Batch, names: tuple[str, ...]) -> bool:
+        learner = self._learner
+        if learner.looks_up_observations and self._has_stock_loss():  # so a chunk can be longer
+            batch.row_width = spaces.flatdim(self.action_space)
+        return super()._prepare(batch, names)
 
     # Setting up
 

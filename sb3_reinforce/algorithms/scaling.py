@@ -19,6 +19,7 @@ from sb3_reinforce.policies.methods import PolicyMethods
 from sb3_reinforce.policies.steps import Steps
 from sb3_reinforce.ranks import Ranks
 from sb3_reinforce.shortcuts.numpy_network import NumpyNetwork
+from sb3_reinforce.shortcuts.one_hot import OneHotRows
 
 #: Sigma starts at this share of a ``Box``'s half-range.
 INITIAL_SIGMA = 0.6
@@ -134,8 +135,8 @@ class Scaling:
                 key, centred = f"inputs of {name}", self.first_layers[name].bias is not None
                 # An actor and its critic mostly read the same numbers.
                 if not (previous and previous[0] is rows and previous[1] is statistics.get(key) and previous[2] == centred):
-                    moments = self._moments(statistics, name) or InputMoments.start(rows, centred)
-                    previous = rows, statistics.get(key), centred, np.array(moments.joined_by(rows, centred, n_envs, lone))
+                    moments = self._moments(statistics, name) or InputMoments(*np.zeros((5, rows.shape[1])))
+                    previous = rows, statistics.get(key), centred, _joined(moments, rows, centred, n_envs, lone)
                 statistics[key] = previous[3]
         for key in [f"inputs of {name}" for name in self.first_layers if ranks.count > 1]:
             statistics[key] = np.array(InputMoments(*statistics[key]).over(ranks))
@@ -179,6 +180,16 @@ class Scaling:
             layer.weight.mul_(factor)
             if layer.bias is not None:
                 layer.bias.mul_(factor).add_(shift)
+
+
+def _joined(moments: InputMoments, rows: np.ndarray | OneHotRows, *settings: Any) -> np.ndarray:
+    """``moments.joined_by`` as a table. The empty columns of one-hot rows are never written out."""
+    if not isinstance(rows, OneHotRows):
+        return np.array(moments.joined_by(rows, *settings))
+    table = np.array(moments.joined_by(np.zeros((1, rows.shape[1])), *settings, repeats=len(rows)))  # type: ignore[misc]
+    columns, occupied = rows.occupied()
+    table[:, columns] = InputMoments(*(part[columns] for part in moments)).joined_by(occupied, *settings)
+    return table
 
 
 def reward_size(statistics: Statistics) -> RewardSize:

@@ -116,7 +116,7 @@ class Batch:
         steps.episode_starts = self.episode_starts[rows]
         return steps
 
-    @cached_property
+    @property
     def chunk_rows(self) -> int:
         return max(1, min(MAX_CHUNK_ROWS, MAX_CHUNK_VALUES // self.row_width))
 
@@ -137,7 +137,7 @@ class Batch:
         if whole_episodes or len(self) <= n_rows:
             return [self.steps(rows) for rows in chunks[:: math.ceil(len(self) / max(n_rows, self.chunk_rows))]]
         # Every k-th row could miss some t of every episode. Multiples of the golden ratio fall evenly and never in step.
-        rows = (np.arange(n_rows) * GOLDEN_RATIO % 1 * len(self)).astype(np.int64)
+        rows = np.sort(np.arange(n_rows) * GOLDEN_RATIO % 1 * len(self)).astype(np.int64)
         return [self.steps(rows[start : start + self.chunk_rows]) for start in range(0, n_rows, self.chunk_rows)]
 
     def minibatches(self, count: int, rng: np.random.Generator, whole_episodes: bool) -> list[np.ndarray]:

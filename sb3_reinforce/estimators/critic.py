@@ -24,6 +24,7 @@ TARGET_DECAY = 0.9
 FINEST_UNIT = 1e-4
 #: A step of the critic sees at least this many rows, if the batch has them.
 ROWS_PER_STEP = 256
+LARGE_CRITIC_PARTS = 4
 AUTO_RATE = 0.1
 AUTO_RATE_SAMPLE = 8
 
@@ -64,6 +65,7 @@ class Critic:
 
     With one output for each action it is q(S_t, a, w), and only that of the action taken is regressed.
 
+    :param n_epochs: None for a critic so large that it takes one step, on a part of the batch.
     :param minibatch_size: If given, each of the ``n_epochs`` takes a step for every so many rows, in random order.
     :param standardise: Fit in units of the returns' running spread, so that one learning rate suits any rewards.
     :param units: Gives the weights' coordinates, for a unit of value.
@@ -73,7 +75,7 @@ class Critic:
     methods: PolicyMethods
     network: Network
     weights: Weights
-    n_epochs: int
+    n_epochs: int | None
     minibatch_size: int | None
     max_grad_norm: float | None
     standardise: bool
@@ -113,7 +115,8 @@ class Critic:
 
     def _full_steps(self, batch: Batch) -> Iterator[tuple[list[Any], float]]:
         """``n_epochs`` steps. Neighbouring rows say much the same, so those of a large batch are dealt out among them."""
-        n_parts = min(self.n_epochs, len(batch) // ROWS_PER_STEP) if self.standardise and not self.methods.recurrent else 1
+        can_deal = self.standardise and not self.methods.recurrent
+        n_parts = min(self.n_epochs or LARGE_CRITIC_PARTS, len(batch) // ROWS_PER_STEP) if can_deal else 1
         parts: list[list[Any]] = [batch.chunks(self.methods.recurrent)]
         if n_parts > 1:
             size = batch.chunk_rows
@@ -121,13 +124,13 @@ class Critic:
                 [rows[at : at + size] for at in range(0, len(rows), size)]
                 for rows in batch.minibatches(n_parts, self.rng, False)
             ]
-        for epoch in range(self.n_epochs):
+        for epoch in range(self.n_epochs or 1):
             yield parts[epoch % len(parts)], batch.nominal_size / len(parts)
 
     def _minibatch_steps(self, batch: Batch) -> Iterator[tuple[list[Any], float]]:
         # Every rank must take as many steps as the others.
         count = math.ceil(self.ranks.mean(np.array([len(batch) / min(self.minibatch_size or 1, batch.chunk_rows)])).item())
-        for _ in range(self.n_epochs):
+        for _ in range(self.n_epochs or 1):
             for rows in batch.minibatches(count, self.rng, self.methods.recurrent):
                 yield [rows], len(rows)
 
@@ -170,7 +173,8 @@ class Critic:
         return forward.gradient(errors), forward.output
 
     def _ascend(self, gradient: Any, divisor: float) -> None:
-        self.report["critic_grad_norm"] = self.weights.ascend(self.ranks.mean(gradient / divisor), self.max_grad_norm)
+        gradient /= divisor
+        self.report["critic_grad_norm"] = self.weights.ascend(self.ranks.mean(gradient), self.max_grad_norm)
         self.report["critic_learning_rate"] = self.weights.optimizer.param_groups[0]["lr"]
 
 

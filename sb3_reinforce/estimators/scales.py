@@ -47,29 +47,28 @@ class InputMoments(NamedTuple):
         scale = self.scale
         return np.divide(self.settled, scale, out=np.zeros_like(scale), where=scale > 0)
 
-    @staticmethod
-    def start(rows: np.ndarray, centred: bool) -> "InputMoments":
-        centre = np.median(rows.astype(np.float64), axis=0) * centred
-        return InputMoments(centre, *np.zeros((4, len(centre))))
-
-    def joined_by(self, rows: np.ndarray, centred: bool, n_envs: int | None, lone_episode: bool = False) -> "InputMoments":
+    def joined_by(
+        self, rows: np.ndarray, centred: bool, n_envs: int | None, lone_episode: bool = False, repeats: int = 1
+    ) -> "InputMoments":
         """
         :param centred: False for a layer without a bias, which cannot make up for a shift.
         :param n_envs: Given if the rows are a stretch of time in that many envs, and not whole episodes.
         :param lone_episode: Whether these rows and all before them are of one episode.
+        :param repeats: The number of steps that each row stands for.
         """
-        deviations = np.subtract(rows.T, self.centre[:, None], order="C")
+        start = self.centre if self.count.any() else np.median(rows.astype(np.float64), axis=0) * centred
+        deviations = np.subtract(rows.T, start[:, None], order="C")
         limit = INPUT_OUTLIER * self.scale * self.settled
         if (new := np.flatnonzero(limit == 0)).size:
             limit[new] = INPUT_OUTLIER * _typical_sizes(deviations[new])
         np.clip(deviations, -limit[:, None], limit[:, None], out=deviations)
-        count = np.minimum(self.count, INPUT_MEMORY) + len(rows)
-        share = len(rows) / count
+        count = np.minimum(self.count, INPUT_MEMORY) + repeats * len(rows)
+        share = repeats * len(rows) / count
         shift = share * deviations.mean(axis=1) * centred
         squares = (deviations - shift[:, None]) ** 2
         second = (1 - share) * (self.second + shift**2) + share * squares.mean(axis=1)
         fourth = (1 - share) * self.fourth + share * (squares * squares).mean(axis=1)
-        centre, waits = self.centre + shift, np.zeros(len(second), dtype=bool)
+        centre, waits = start + shift, np.zeros(len(second), dtype=bool)
         if n_envs is not None and count[0] < INPUT_MEMORY:
             changes = np.diff(rows[::n_envs], axis=0)
             waits |= (second == 0) | ((changes > 0).any(axis=0) != (changes < 0).any(axis=0))

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch as th
 from torch import nn
 
 LARGE = 20_000
@@ -29,12 +30,16 @@ class Units:
         places, size = {}, 0
         for parameter in parameters:
             places[parameter] = slice(size, size := size + parameter.numel())
-        self._factors = np.ones(size, np.float32)
-        for parameter, factor in factors.items():
-            if parameter in places:
-                self._factors[places[parameter]].reshape(parameter.shape)[...] = factor
-        # A large network is spared a pass over its unscaled layers; a small one, the cost of several calls.
-        self._stretches = [places[parameter] for parameter in factors if parameter in places] if size > LARGE else None
+        self._factors = [
+            (places[parameter], tuple(parameter.shape), np.asarray(factor, np.float32))
+            for parameter, factor in factors.items()
+            if parameter in places
+        ]
+        # A small network is spared the cost of several calls; a large one, a pass over its unscaled layers.
+        self._all_factors: np.ndarray | None = None
+        if size <= LARGE:
+            self._scale(ones := np.ones(size, np.float32))
+            self._all_factors = ones
         self._centres = [
             (places[weight], tuple(weight.shape), places[bias], centre.astype(np.float32))
             for weight, bias, centre in centres
@@ -42,16 +47,21 @@ class Units:
         ]
 
     def _scale(self, vector: np.ndarray) -> None:
-        if self._stretches is None:
-            vector *= self._factors
-        for stretch in self._stretches or ():
-            vector[stretch] *= self._factors[stretch]
+        if self._all_factors is not None:
+            vector *= self._all_factors
+            return
+        for place, shape, factor in self._factors:
+            part = vector[place].reshape(shape)
+            part *= factor
 
     def standardise_gradient(self, gradient: np.ndarray) -> np.ndarray:
         """In place."""
         for weight, shape, bias, centre in self._centres:
             matrix = gradient[weight].reshape(shape)
-            matrix -= gradient[bias, None].dot(centre[None])
+            if matrix.size <= LARGE:
+                matrix -= gradient[bias, None].dot(centre[None])
+            else:  # without writing out the product
+                th.from_numpy(matrix).addmm_(th.from_numpy(gradient[bias, None]), th.from_numpy(centre[None]), alpha=-1)
         self._scale(gradient)
         return gradient
 
@@ -67,7 +77,10 @@ class Units:
         vector = vector.copy()
         for weight, shape, bias, centre in self._centres:
             vector[bias] += vector[weight].reshape(shape).dot(centre)
-        return np.divide(vector, self._factors, out=np.zeros_like(vector), where=self._factors != 0)
+        for place, shape, factor in self._factors:
+            part = vector[place].reshape(shape)
+            part *= np.divide(1, factor, out=np.zeros_like(factor), where=factor != 0)
+        return vector
 
 
 class EnvUnits(Units):

@@ -69,11 +69,15 @@ class Weights:
 
     def _descend(self, gradient: np.ndarray, factor: float) -> None:
         self.optimizer.zero_grad()  # so that it skips the other parameters
-        for parameter, piece in zip(self.parameters, pieces_of(gradient * factor, self.parameters), strict=True):
+        gradient *= factor
+        for parameter, piece in zip(self.parameters, pieces_of(gradient, self.parameters), strict=True):
             parameter.grad = piece.to(parameter.dtype)
         if type(self.units) is EnvUnits:
             self.optimizer.step()
-            return
+        else:
+            self._step_in_units()
+
+    def _step_in_units(self) -> None:
         # The optimizer sees standardised weights too, for the sake of weight decay and of float32's precision.
         start = self.vector()
         self.assign(standardised := self.units.standardised_weights(start))

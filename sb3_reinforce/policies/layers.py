@@ -93,11 +93,11 @@ def first_layers(methods: PolicyMethods, critic: bool) -> dict[str, Layer]:
     }
 
 
-@th.no_grad()
 def inputs_of(methods: PolicyMethods, layers: dict[str, Layer], steps: Steps, critic: bool) -> dict[str, np.ndarray]:
     """What each of ``layers`` is given for ``steps``: shape (rows, inputs)."""
     seen: dict[nn.Module, list[th.Tensor]] = {layer.module: [] for layer in layers.values()}
-    watch(methods, methods.to_torch(steps), seen, lambda module, inputs: seen[module].append(inputs[0]), critic)
+    with methods.differentiating():  # without gradients, a CachedEncoder would skip its layers
+        watch(methods, methods.to_torch(steps), seen, lambda module, inputs: seen[module].append(inputs[0].detach()), critic)
     return {
         name: th.cat([part.reshape(-1, layer.weight.shape[1]) for part in seen[layer.module]]).cpu().numpy()
         for name, layer in layers.items()

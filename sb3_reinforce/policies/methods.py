@@ -9,6 +9,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import CategoricalDistribution, MultiCategoricalDistribution
+from stable_baselines3.common.torch_layers import NatureCNN
 from torch import nn
 
 from sb3_reinforce.extras import import_extra
@@ -48,12 +49,17 @@ class PolicyMethods:
         self.maskable = catalogue.is_maskable(type(self.policy))
         choices = isinstance(self.policy.action_space, spaces.Discrete | spaces.MultiDiscrete)
         self.takes_masks = self.maskable or (self.recurrent and choices)
+        # The same numbers in the order in which a CPU convolves them quickest. A CNN of the user's might call view().
+        extractors = {type(getattr(self.policy, f"{part}_features_extractor", None)) for part in ("pi", "vf")}
+        self._channels_last = stock and extractors == {NatureCNN} and self.device.type == "cpu"
 
     def to_torch(self, steps: Steps) -> Steps:
         def tensor(values: Any, dtype: th.dtype | None = None) -> Any:
             return None if values is None else th.as_tensor(values, dtype=dtype, device=self.device)
 
         observations, starts = map_observations(tensor, steps.observations), tensor(steps.episode_starts, th.float32)
+        if self._channels_last:
+            observations = observations.contiguous(memory_format=th.channels_last)
         return Steps(observations, tensor(steps.actions), tensor(steps.action_masks), starts)
 
     def act(self, steps: Steps, memory: Any, greedy: bool) -> tuple[np.ndarray, Any]:
@@ -77,11 +83,14 @@ class PolicyMethods:
         if self.recurrent:
             distribution, memory = self.policy.get_distribution(data.observations, memory, data.episode_starts)
         elif self.stock:
-            distribution = self.policy.get_distribution(data.observations)
+            distribution = self._stock_distribution(data.observations)
         else:
             return self.policy.get_distribution(data.observations, **self._mask_argument(data)), None
         # sb3-contrib's recurrent policies take no masks, and its maskable ones let an illegal logit above 1e8 through.
         return (distribution if data.action_masks is None else _masked(distribution, data.action_masks)), memory
+
+    def _stock_distribution(self, observations: Any) -> Any:
+        return self.policy.get_distribution(observations)
 
     def log_prob_and_entropy(self, data: Steps) -> tuple[th.Tensor, th.Tensor]:
         if not self.recurrent:

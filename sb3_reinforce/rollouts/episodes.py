@@ -74,8 +74,8 @@ def _play_round(
 ) -> bool | None:
     """Returns whether every env was left between episodes, or None if the callback stopped the round.
 
-    Whether an episode counts is settled before its first step. An env that has met its quota must keep stepping with
-    the others, and those steps are dropped: keeping the episodes that happen to finish would favour short ones.
+    Whether an episode counts is settled before its first step: keeping those that happen to finish would favour short
+    ones. So an env that has met its quota waits for the others, and any steps that it must make meanwhile are dropped.
 
     :param finished: With several envs, the last infos of the episodes that count are left here for the log.
     """
@@ -89,9 +89,10 @@ def _play_round(
     made, rested = [0] * n_envs, np.zeros(n_envs, dtype=np.int64)
     deadline = step_limit
     add = buffer.add
-    for clock, (observations, actions, masks, rewards, dones, infos, idle) in enumerate(
-        interaction.transitions(quota.greedy), 1
-    ):
+    transitions = interaction.transitions(quota.greedy)
+    if n_active < n_envs:
+        interaction.wait(list(range(n_active, n_envs)))
+    for clock, (observations, actions, masks, rewards, dones, infos, idle) in enumerate(transitions, 1):
         if idle is None:
             add(observations, actions, masks, rewards, dones, active)
         else:
@@ -113,7 +114,10 @@ def _play_round(
                 else:
                     n_begun += 1
             if not n_active:
-                return bool(dones.all()) or not interaction.may_reset_early
+                stood_still = not interaction.stepper.steps_waiting_envs
+                return stood_still or bool(dones.all()) or not interaction.may_reset_early
+            if done_playing := [env for env in ended if not active[env]]:
+                interaction.wait(done_playing)
         if any_late and (arrived := late & dones).any():
             active, late = active | arrived, late & ~dones
             rested[arrived] = clock

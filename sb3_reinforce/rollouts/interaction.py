@@ -10,7 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList, Conve
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
 from sb3_reinforce.policies.methods import PolicyMethods
-from sb3_reinforce.policies.steps import Observations, Steps, map_observations
+from sb3_reinforce.policies.steps import Observations, Steps, map_observations, take
 from sb3_reinforce.rollouts.acting import action_translator, policy_actor
 from sb3_reinforce.rollouts.callback_locals import LastDecision
 from sb3_reinforce.rollouts.masks import MASK_METHOD, mask_checker
@@ -62,6 +62,8 @@ class Interaction:
         self._noise: Iterator[np.ndarray] | None = None
         #: Set when a callback has reset the env, as evaluating in it does. The episodes under way are then lost.
         self.disturbed = False
+        #: The envs whose actions matter; None while that is all of them.
+        self._playing: np.ndarray | None = None
         self.listening = type(callback) is not ConvertCallback or callback.callback is not None
 
     def reset(self, seed: int | None = None) -> None:
@@ -70,6 +72,13 @@ class Interaction:
         self.model._last_obs = self.env.reset()
         self.model._last_reset, self.disturbed = reset_mark(self.env), False
         self.model._last_episode_starts = np.ones(self.env.num_envs, dtype=bool)
+
+    def wait(self, envs: list[int]) -> None:
+        """The ``transitions`` under way need no more steps from these envs."""
+        self.stepper.wait(envs)
+        if not self.stepper.needs_waiting_actions:
+            self._waiting[envs] = True
+            self._playing = np.flatnonzero(~self._waiting)
 
     def raw_observations(self) -> Observations:
         """A copy of the latest, from before any ``VecNormalize``, whose moving statistics make one look like several."""
@@ -94,6 +103,12 @@ class Interaction:
 
     def transitions(self, greedy: bool = False) -> Iterator[Transition]:
         """Step for as long as the caller asks. Ends, without yielding the last step, if the callback stops or disturbs it."""
+        self.stepper = make_stepper(self.env, self.masked)
+        self._waiting = np.zeros(self.env.num_envs, dtype=bool)
+        self._playing = None
+        return self._transitions(greedy)
+
+    def _transitions(self, greedy: bool) -> Iterator[Transition]:
         model, env, callback, methods = self.model, self.env, self.callback, self.methods
         n_envs = env.num_envs
         if self.quick_actor is None:
@@ -101,7 +116,7 @@ class Interaction:
         else:
             self._noise = self._noise or self.quick_actor.noise(self.rng, n_envs)
             act = self.quick_actor.for_play(None if greedy else self._noise)
-        translate, step = action_translator(methods.policy), make_stepper(env)
+        translate, step = action_translator(methods.policy), self.stepper.step
         check_masks = mask_checker(env.action_space) if self.masked else None
         adapter = env.unwrapped if isinstance(env.unwrapped, GymVectorAdapter) else None
         listening = self.listening
@@ -109,6 +124,9 @@ class Interaction:
         observations = map_observations(np.array, model._last_obs)
         starts: Any = model._last_episode_starts
         idle = masks = None
+        actions: Any = None
+        # An LSTM's memory and gSDE's noise have a row for every env.
+        acts_for_all = methods.recurrent or getattr(methods.policy, "use_sde", False)
         # EvalCallback(env) puts a VecEnv of its own around the very env that we play in.
         others: list[Any] = [one.eval_env for one in _all_callbacks(callback) if isinstance(one, EvalCallback)]
         twins = [other for other in others if _members(other) & _members(env)]
@@ -118,13 +136,18 @@ class Interaction:
                 idle = adapter.idle
             if check_masks is not None:
                 masks = check_masks(env.env_method(MASK_METHOD), n_envs, idle)
-            actions = act(observations, starts, masks)
+            if (playing := self._playing) is None or acts_for_all or actions is None:
+                actions = act(observations, starts, masks)
+            else:
+                actions = actions.copy()
+                actions[playing] = act(take(observations, playing), starts[playing], None if masks is None else masks[playing])
             if translate is not None:
                 env_actions = translate(actions, observations)
             else:  # an env may edit an array that it is handed
                 env_actions = actions if actions.ndim == 1 else actions.copy()
             new_observations, rewards, dones, infos = step(env_actions)
-            model.num_timesteps += n_envs
+            paused = playing is not None and not self.stepper.steps_waiting_envs
+            model.num_timesteps += len(playing) if paused else n_envs  # type: ignore[arg-type]
             if listening:
                 decision.record(Steps(observations, actions, masks, starts))
                 callback.update_locals(
@@ -149,6 +172,7 @@ class Interaction:
                         self.disturbed = True
                         return
             model._last_obs = new_observations
-            model._last_episode_starts = starts = dones if idle is None else dones | idle
+            unbegun = self._waiting if paused else idle
+            model._last_episode_starts = starts = dones if unbegun is None else dones | unbegun
             yield observations, actions, masks, rewards, dones, infos, idle
             observations = new_observations

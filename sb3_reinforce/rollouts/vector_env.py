@@ -103,13 +103,16 @@ class GymVectorAdapter(VecEnv):
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = actions if self._device is None else th.tensor(actions, device=self._device)
 
-    def step_wait(self) -> VecEnvStepReturn:
+    def step_wait(self, reported: np.ndarray | None = None) -> VecEnvStepReturn:
+        """:param reported: If given, the other envs seem to pay nothing and never to end."""
         observations, rewards, terminated, truncated, infos = self.vector_env.step(self._actions)
         copy: Any = np.array
         if self._device is not None:
             copy, terminated, truncated = to_numpy, to_numpy(terminated), to_numpy(truncated)
         observations, rewards = map_observations(copy, observations), flat_rewards(copy(rewards), self.num_envs)
-        dones = np.logical_or(terminated, truncated)
+        ended = dones = np.logical_or(terminated, truncated)
+        if reported is not None:
+            rewards, dones = np.where(reported, rewards, 0), ended & reported
         self._scores += rewards
         self._lengths += 1 if self.idle is None else ~self.idle
         if self._due is not None:
@@ -120,10 +123,9 @@ class GymVectorAdapter(VecEnv):
             scores = None if self._monitored else self._scores
             endings = Endings(dones, np.array(terminated), finals, scores, self._lengths, time.time() - self._began)
             self._scores, self._lengths = np.where(dones, 0.0, self._scores), self._lengths * ~dones
-            if self._mode is AutoresetMode.NEXT_STEP:
-                self.idle = dones
-            else:
-                observations = self._restart(dones, observations)
+            self.idle = dones if self._mode is AutoresetMode.NEXT_STEP else None
+        if self._mode is not AutoresetMode.NEXT_STEP and np.count_nonzero(ended):
+            observations = self._restart(ended, observations)
         return observations, rewards.astype(np.float32, copy=False), dones, Infos(infos, self.num_envs, endings)  # type: ignore[return-value]
 
     def _restart(self, dones: np.ndarray, observations: Observations) -> Observations:

@@ -18,12 +18,12 @@ NOISE_BLOCK_VALUES = 1024
 
 
 class QuickActor:
-    """In NumPy where the modules are stock too, and otherwise through the modules, as the stock methods call them."""
+    """In NumPy from where the modules are stock too, and up to there through the modules, as the stock methods call them."""
 
     def __init__(self, methods: PolicyMethods, form: ClosedForm) -> None:
         self._methods, self._policy, self.form = methods, methods.policy, form
         self._log_std = stock.log_std_of(self._policy)
-        network = stock.numpy_actor(methods)
+        network = stock.numpy_actor(methods) or stock.numpy_actor(methods, self._features_in_numpy)
         #: What the closed form takes, for a policy without memory.
         self.output: Callable[[Observations], np.ndarray] = self._by_modules if network is None else network.forward
 
@@ -35,6 +35,10 @@ class QuickActor:
     def _features(self, observations: Observations) -> th.Tensor:
         tensors = map_observations(lambda part: th.as_tensor(part, device=self._methods.device), observations)
         return extract(self._policy, self._policy.pi_features_extractor, tensors)
+
+    def _features_in_numpy(self, observations: Observations) -> np.ndarray:
+        with th.no_grad():
+            return self._features(observations).detach().float().numpy()
 
     def _output_from(self, features: th.Tensor) -> np.ndarray:
         output = self._policy.action_net(self._policy.mlp_extractor.policy_net(features))
@@ -64,7 +68,9 @@ class QuickActor:
 
         def act(observations: Observations, starts: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
             output = output_of(observations)
-            return choose(output if masks is None else apply_masks(output, masks), draw())
+            if (drawn := draw()) is not None and len(drawn) != len(output):  # some envs are waiting
+                drawn = drawn[: len(output)]
+            return choose(output if masks is None else apply_masks(output, masks), drawn)
 
         def act_with_memory(observations: Observations, starts: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
             nonlocal memory

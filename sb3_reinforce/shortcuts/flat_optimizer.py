@@ -45,6 +45,16 @@ class VectorWeights(Weights):
     def assign(self, vector: np.ndarray) -> None:
         self._values[:] = vector
 
+    def _step_in_units(self) -> None:
+        if not _is_plain(self.optimizer):
+            return super()._step_in_units()
+        # Its step does not depend on the weights, so from zero it leaves the step itself.
+        start = self.vector()
+        self._values.fill(0)
+        self.optimizer.step()
+        self.units.step_in_env_units(self._values)
+        self._values += start
+
 
 class FlatWeights(VectorWeights):
     """The weights and Adam's state become views of one array, so that torch can still read, save and step them."""

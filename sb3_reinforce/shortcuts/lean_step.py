@@ -1,6 +1,5 @@
 """Stepping a plain ``DummyVecEnv`` without needless copies."""
 
-from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
@@ -10,9 +9,6 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_reinforce.policies.steps import Observations, map_observations
 from sb3_reinforce.rewards import NUMBERS, one_reward
-
-#: Like ``VecEnv.step``, but the arrays that it returns are the caller's to keep.
-Stepper = Callable[[np.ndarray], tuple[Observations, np.ndarray, np.ndarray, Any]]
 
 IMMUTABLE = NUMBERS | {str, type(None)}
 
@@ -27,18 +23,28 @@ def _detached(value: Any) -> Any:
     return value if kind in IMMUTABLE else deepcopy(value)
 
 
-def lean_stepper(vec_env: DummyVecEnv) -> Stepper:
-    """What ``DummyVecEnv.step`` does, less its deep copies, which are two thirds of a CartPole step."""
-    envs, reset_infos = list(enumerate(vec_env.envs)), vec_env.reset_infos
-    keyed = isinstance(vec_env.observation_space, spaces.Dict)
-    buffers: Any = vec_env.buf_obs
-    array = None if keyed else buffers[None]
-    # Callbacks read these. The caller gets copies, as the next step overwrites them.
-    rewards, dones, infos = np.asarray(vec_env.buf_rews), vec_env.buf_dones, vec_env.buf_infos
+class LeanStepper:
+    """What ``DummyVecEnv.step`` does, less its deep copies, which are two thirds of a CartPole step. See ``Stepper``."""
 
-    def step(actions: np.ndarray) -> tuple[Observations, np.ndarray, np.ndarray, Any]:
+    steps_waiting_envs = False
+    needs_waiting_actions = False
+
+    def __init__(self, vec_env: DummyVecEnv) -> None:
+        self._vec_env, self._playing = vec_env, dict(enumerate(vec_env.envs))
+        self._array = None if isinstance(vec_env.observation_space, spaces.Dict) else vec_env.buf_obs[None]  # type: ignore[index]
+        # Callbacks read these. The caller gets copies, as the next step overwrites them.
+        self._buffers = np.asarray(vec_env.buf_rews), vec_env.buf_dones, vec_env.buf_infos
+
+    def wait(self, envs: list[int]) -> None:
+        rewards, dones, infos = self._buffers
+        for index in envs:
+            del self._playing[index]
+            rewards[index], dones[index], infos[index] = 0, False, {"TimeLimit.truncated": False}
+
+    def step(self, actions: np.ndarray) -> tuple[Observations, np.ndarray, np.ndarray, Any]:
+        vec_env, array, (rewards, dones, infos) = self._vec_env, self._array, self._buffers
         vec_env.actions = actions
-        for index, env in envs:
+        for index, env in self._playing.items():
             observation, reward, terminated, truncated, info = env.step(actions[index])
             rewards[index] = reward if type(reward) in NUMBERS else one_reward(reward)
             infos[index] = info = _detached(info) if info else {}
@@ -46,14 +52,12 @@ def lean_stepper(vec_env: DummyVecEnv) -> Stepper:
             if terminated or truncated:
                 dones[index] = True
                 info["terminal_observation"] = _detached(observation)
-                observation, reset_infos[index] = env.reset()
+                observation, vec_env.reset_infos[index] = env.reset()
             else:
                 dones[index] = False
             if array is None:
                 vec_env._save_obs(index, observation)
             else:
                 array[index] = observation
-        observations = map_observations(np.array, buffers) if array is None else array.copy()
+        observations = map_observations(np.array, vec_env.buf_obs) if array is None else array.copy()
         return observations, rewards.copy(), dones.copy(), infos.copy()
-
-    return step

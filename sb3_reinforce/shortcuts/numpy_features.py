@@ -12,6 +12,7 @@ from torch import nn
 from sb3_reinforce.policies.features import UserFeatures
 from sb3_reinforce.policies.normalizer import ObservationNormalizer
 from sb3_reinforce.policies.steps import Observations
+from sb3_reinforce.shortcuts import one_hot
 
 Features = Callable[[Observations], np.ndarray]
 FLOAT32 = np.dtype(np.float32)
@@ -30,7 +31,7 @@ def _pixels(observations: np.ndarray) -> np.ndarray:
 def _one_hot(columns: np.ndarray, values: np.ndarray, observations: np.ndarray) -> np.ndarray:
     hot = observations.reshape(len(observations), -1).take(columns, axis=1) == values
     if np.count_nonzero(hot) != observations.size:
-        raise ValueError("A discrete observation lies outside the observation space. Check the env with check_env().")
+        raise one_hot.outside_space()
     return hot.astype(np.float32)
 
 
@@ -50,7 +51,7 @@ def flattened(space: spaces.Space, normalize_images: bool) -> Features:
     if isinstance(space, spaces.Dict):
         return partial(_joined, {key: flattened(part, normalize_images) for key, part in space.spaces.items()})
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+        sizes = one_hot.sizes_of(space)
         return partial(_one_hot, np.arange(len(sizes)).repeat(sizes), np.concatenate([np.arange(n) for n in sizes]))
     return _pixels if normalize_images and is_image_space(space) else _flat
 
@@ -65,5 +66,6 @@ def numpy_features(extractor: nn.Module, space: spaces.Space, normalize_images: 
     if type(extractor) in (FlattenExtractor, CombinedExtractor):
         leaves = [module for module in extractor.modules() if not list(module.children())]
         if all(type(leaf) is nn.Flatten for leaf in leaves):
-            return flat
+            discrete = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+            return one_hot.OneHotFeatures(space) if discrete and spaces.flatdim(space) >= one_hot.MIN_WIDTH else flat  # type: ignore[arg-type]
     return None

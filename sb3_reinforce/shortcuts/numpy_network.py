@@ -8,6 +8,7 @@ from torch import nn
 
 from sb3_reinforce.estimators.networks import pieces_of
 from sb3_reinforce.policies.steps import Observations, Steps
+from sb3_reinforce.shortcuts.one_hot import OneHotRows
 
 # NumPy is slow to take a Python number.
 ZERO, ONE = np.zeros((), np.float32), np.ones((), np.float32)
@@ -133,7 +134,9 @@ class NumpyPass:
         for local, x in self._backpropagate(slope):
             n_rows, n_outputs = local.shape
             stop = start + (n_outputs if x is None else n_outputs * x.shape[1])
-            if x is not None:
+            if isinstance(x, OneHotRows):
+                x.weight_gradient(local, gradient[start:stop])
+            elif x is not None:
                 local.T.dot(x, gradient[start:stop].reshape(n_outputs, -1))
             else:  # a product with ones is several times quicker than sum(axis=0)
                 gradient[start:stop] = local if n_rows == 1 else np.ones(n_rows, np.float32).dot(local)
@@ -142,7 +145,7 @@ class NumpyPass:
 
     def row_gradients(self, slope: np.ndarray) -> np.ndarray:
         pieces = [
-            local if x is None else (local[:, :, None] * x[:, None, :]).reshape(len(x), -1)
+            local if x is None else (local[:, :, None] * np.asarray(x)[:, None, :]).reshape(len(x), -1)
             for local, x in self._backpropagate(slope)
         ]
         rows = np.concatenate(pieces, axis=1)

@@ -10,7 +10,7 @@ from torch import nn
 from sb3_reinforce.policies import LinearPolicy, StateDependentStdPolicy, catalogue
 from sb3_reinforce.policies.methods import PolicyMethods
 from sb3_reinforce.shortcuts.closed_forms import Bernoulli, Categorical, ClosedForm, Gaussian, MultiCategorical
-from sb3_reinforce.shortcuts.numpy_features import numpy_features
+from sb3_reinforce.shortcuts.numpy_features import Features, numpy_features
 from sb3_reinforce.shortcuts.numpy_network import ACTIVATIONS, Activation, NumpyNetwork
 
 
@@ -57,37 +57,44 @@ def closed_form(methods: PolicyMethods) -> ClosedForm | None:
     return None
 
 
-def numpy_actor(methods: PolicyMethods) -> NumpyNetwork | None:
-    """The network whose output the closed form takes."""
+def numpy_actor(methods: PolicyMethods, features: Features | None = None) -> NumpyNetwork | None:
+    """The network whose output the closed form takes.
+
+    :param features: Stands in for the extractor, which then need not be stock. Such a network is only good for acting.
+    """
     if closed_form(methods) is None:
         return None
     policy = methods.policy
     rows_per_step = spaces.flatdim(policy.action_space) if type(policy) is LinearPolicy and policy.action_features else 1
-    modules = policy.pi_features_extractor, policy.mlp_extractor.policy_net, policy.action_net
-    return _numpy_network(methods, *modules, log_std_of(policy), rows_per_step)
+    features = features or _stock_features(policy, policy.pi_features_extractor)
+    modules = policy.mlp_extractor.policy_net, policy.action_net
+    return _numpy_network(methods, features, *modules, log_std_of(policy), rows_per_step)
 
 
 def numpy_critic(methods: PolicyMethods) -> NumpyNetwork | None:
     if not methods.stock:
         return None
     policy = methods.policy
-    return _numpy_network(
-        methods, policy.vf_features_extractor, policy.mlp_extractor.value_net, methods.q_net or policy.value_net
-    )
+    features = _stock_features(policy, policy.vf_features_extractor)
+    return _numpy_network(methods, features, policy.mlp_extractor.value_net, methods.q_net or policy.value_net)
+
+
+def _stock_features(policy: Any, extractor: nn.Module) -> Features | None:
+    hooked = any(map(is_hooked, extractor.modules()))
+    return None if hooked else numpy_features(extractor, policy.observation_space, policy.normalize_images)
 
 
 def _numpy_network(
     methods: PolicyMethods,
-    extractor: nn.Module,
+    features: Features | None,
     hidden: nn.Module,
     last: nn.Module,
     log_std: Any = None,
     rows_per_step: int = 1,
 ) -> NumpyNetwork | None:
-    policy = methods.policy
-    if methods.recurrent or type(hidden) is not nn.Sequential or type(last) is not nn.Linear:
+    if features is None or methods.recurrent or type(hidden) is not nn.Sequential or type(last) is not nn.Linear:
         return None
-    if any(is_hooked(module) for part in (extractor, hidden, last) for module in part.modules()):
+    if any(is_hooked(module) for part in (hidden, last) for module in part.modules()):
         return None
     if not all(parameter.is_cpu and parameter.dtype == th.float32 for parameter in methods.all_parameters()):
         return None
@@ -99,8 +106,7 @@ def _numpy_network(
             layers[-1] = (layers[-1][0], ACTIVATIONS[type(module)])
         else:
             return None
-    features = numpy_features(extractor, policy.observation_space, policy.normalize_images)
-    return features and NumpyNetwork(features, layers, log_std, rows_per_step)
+    return NumpyNetwork(features, layers, log_std, rows_per_step)
 
 
 def can_differentiate(network: NumpyNetwork, methods: PolicyMethods) -> bool:

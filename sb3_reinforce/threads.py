@@ -1,0 +1,38 @@
+"""Keeping a small network on one thread. On its matrices, NumPy's and torch's pools only spin against each other."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import torch as th
+from threadpoolctl import ThreadpoolController
+
+Result = TypeVar("Result")
+
+
+@cache
+def _pools() -> list[Any]:
+    return ThreadpoolController().lib_controllers
+
+
+class OneThread:
+    """A scoped limit. threadpoolctl's own takes as long to enter as a step takes to play, so this calls its parts."""
+
+    def __enter__(self) -> None:
+        th.get_num_threads()  # torch sizes its pool when it is first used, which would lift the limit
+        # A pool that is limited already is left alone, so two models in two Python threads cannot leave it so for good.
+        self._before = [(pool, count) for pool in _pools() if (count := pool.get_num_threads() or 1) > 1]
+        for pool, _ in self._before:
+            pool.set_num_threads(1)
+
+    def __exit__(self, *error: object) -> None:
+        for pool, count in self._before:
+            pool.set_num_threads(count)
+
+
+def on_one_thread(function: Callable[..., Result]) -> Callable[..., Result]:
+    def limited(*arguments: Any) -> Result:
+        with OneThread():
+            return function(*arguments)
+
+    return limited
