@@ -9,7 +9,9 @@ from torch import nn
 
 from benchmarks import print_header, print_row
 from benchmarks.scaling import Treadmill
+from benchmarks.suite import TAXI
 from sb3_reinforce import REINFORCE, ActorCritic, BaselineREINFORCE
+from sb3_reinforce.rollouts.stepping import LockstepStepper
 
 ELU = dict(policy_kwargs=dict(activation_fn=nn.ELU))
 NATURAL = dict(natural_gradient=True)
@@ -30,7 +32,7 @@ ROWS = [
     ),
     (
         "The lean env step",
-        without("rollouts.stepping.lean_stepper", lambda env: env.step),
+        without("rollouts.stepping.LeanStepper", LockstepStepper),
         (REINFORCE, "MlpPolicy", "CartPole-v1", 20_000, {}),
     ),
     (
@@ -49,8 +51,13 @@ ROWS = [
         (ActorCritic, "MlpPolicy", "CartPole-v1", 2000, {}),
     ),
     (
-        "Skipping the critic",
-        without("policies.methods.PolicyMethods._by_distribution"),
+        "Looking up one-hot inputs",
+        without("shortcuts.one_hot.MIN_WIDTH", 10**9),
+        (BaselineREINFORCE, "MlpPolicy", TAXI, 20_000, NATURAL),
+    ),
+    (
+        "All that a stock CNN gets: no critic pass, channels-last order, closed-form sampling",
+        without("shortcuts.stock.is_exactly_stock"),
         (REINFORCE, "CnnPolicy", "frames", 1024, {}),
     ),
 ]

@@ -14,12 +14,13 @@ from benchmarks.tasks import Inventory
 from sb3_reinforce import BaselineREINFORCE
 from sb3_reinforce.analysis import EpisodeRecorder
 
+TAXI = next(name for name in gym.registry if name.startswith("Taxi"))
 #: Each task's steps, and its number of seeds.
 TASKS = {
     "CartPole-v1": (100_000, 5),
     "Acrobot-v1": (150_000, 5),
     "Pendulum-v1": (120_000, 5),
-    next(name for name in gym.registry if name.startswith("Taxi")): (300_000, 5),
+    TAXI: (300_000, 5),
     "LunarLander-v3": (300_000, 5),
     "LunarLanderContinuous-v3": (500_000, 5),
     "Inventory": (300_000, 5),

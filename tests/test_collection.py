@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecCheckNan
 
 from sb3_reinforce import REINFORCE, Baseline, BaselineREINFORCE
 from sb3_reinforce.rollouts.stepping import make_stepper
@@ -28,10 +28,10 @@ class Keeper(Baseline):
         self.calls.append("fit")
 
 
-@given(st.integers(1, 4), st.integers(1, 12), st.integers(0, 1000))
-def test_a_batch_is_the_episodes_that_began_within_the_quota(n_envs, n_steps, seed):
-    keeper, tape = Keeper(), Tape(2)
-    model = quick(BaselineREINFORCE, "LinearPolicy", wander(n_envs), n_steps=n_steps, baseline=keeper, seed=seed)
+@given(st.integers(1, 4), st.integers(1, 12), st.integers(0, 1000), st.booleans())
+def test_a_batch_is_the_episodes_that_began_within_the_quota(n_envs, n_steps, seed, in_lockstep):
+    keeper, tape, env = Keeper(), Tape(2), VecCheckNan(wander(n_envs)) if in_lockstep else wander(n_envs)
+    model = quick(BaselineREINFORCE, "LinearPolicy", env, n_steps=n_steps, baseline=keeper, seed=seed)
     model.learn(10**6, tape)
     lengths = []
     for batch, rollout in zip(keeper.batches, tape.rollouts, strict=True):
@@ -48,7 +48,8 @@ def test_a_batch_is_the_episodes_that_began_within_the_quota(n_envs, n_steps, se
         np.testing.assert_array_equal(batch.episode_ends, [step.terminated or step.truncated for step in steps])
         assert batch.nominal_size == n_envs * n_steps
     assert sorted(episode["l"] for episode in model.ep_info_buffer) == sorted(lengths)
-    assert model.logger.name_to_value["train/dropped_fraction"] == pytest.approx(1 - len(steps) / (n_envs * len(rollout)))
+    dropped = 1 - len(steps) / (n_envs * len(rollout)) if in_lockstep else 0
+    assert model.logger.name_to_value["train/dropped_fraction"] == pytest.approx(dropped)
     assert keeper.calls == ["predict", "fit"] * 2
 
 

@@ -21,7 +21,7 @@ PACKAGE = Path(sb3_reinforce.__file__).parent
         ("estimators", {"policies", "ranks"}),
         ("shortcuts", {"policies", "estimators", "rewards"}),
         ("rollouts", {"policies", "estimators", "shortcuts", "rewards"}),
-        ("algorithms", {"policies", "estimators", "rollouts", "shortcuts", "ranks", "extras"}),
+        ("algorithms", {"policies", "estimators", "rollouts", "shortcuts", "ranks", "threads", "extras"}),
         ("analysis", {"extras"}),
     ],
 )

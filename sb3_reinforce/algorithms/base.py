@@ -248,7 +248,7 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
             "An LSTM policy is masked through get_distribution(), which would skip its own forward() and "
             "evaluate_actions(). Override get_distribution() instead, or pass use_masking=False.",
         )
-        return Interaction(self, env, callback, methods, learner.quick_actor, self._rng, masked, sde_sample_freq)
+        return Interaction(self, env, callback, learner, self._rng, masked, sde_sample_freq)
 
     @contextmanager
     def _one_update(self) -> Iterator[None]:

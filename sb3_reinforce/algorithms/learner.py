@@ -1,7 +1,7 @@
 """A model's policy bound to its optimizers and to whichever shortcuts it allows, for as long as none of them is replaced."""
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -25,10 +25,12 @@ from sb3_reinforce.shortcuts.flat_optimizer import FlatWeights, VectorWeights
 from sb3_reinforce.shortcuts.numpy_network import NumpyNetwork
 from sb3_reinforce.shortcuts.numpy_policy import NumpyActor
 from sb3_reinforce.shortcuts.one_hot import OneHotFeatures, OneHotMethods
-from sb3_reinforce.threads import OneThread
+from sb3_reinforce.threads import OneThread, on_one_thread
 
 #: An actor with fewer weights is quicker on one thread, unless it applies them many times to each observation.
 FEW_WEIGHTS = 100_000
+#: Fewer rows than this never wake a pool, so they are spared the cost of limiting it.
+MANY_ROWS = 16
 REUSING_MODULES = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention, CachedEncoder)
 
 
@@ -57,9 +59,7 @@ class Learner:
         self._trainable = [parameter.requires_grad for parameter in self._parameters]
         self._buffers = list(policy.buffers())
         few = sum(parameter.numel() for parameter in self.actor.parameters) < FEW_WEIGHTS
-        small = few and not any(isinstance(module, REUSING_MODULES) for module in policy.modules())
-        #: Enter ``threads()`` around work on the networks. The env and callbacks keep the process's threads.
-        self.threads: Callable[[], Any] = OneThread if small else nullcontext
+        self._small = few and not any(isinstance(module, REUSING_MODULES) for module in policy.modules())
         #: What the stock losses call.
         self.loss_methods = methods
         if isinstance(quick, NumpyNetwork) and isinstance(quick.features, OneHotFeatures):
@@ -81,6 +81,14 @@ class Learner:
         if network and stock.can_differentiate(network, self.methods):
             return network
         return AutogradNetwork(self.methods, self.methods.values, self.methods.parameters[1])
+
+    def threads(self) -> AbstractContextManager[None]:
+        """Enter this around work on the networks. The env and callbacks keep the process's threads."""
+        return OneThread() if self._small else nullcontext()
+
+    def with_threads(self, function: Callable[..., Any], n_rows: int) -> Callable[..., Any]:
+        """The same for a function that is called at every step."""
+        return on_one_thread(function) if self._small and n_rows >= MANY_ROWS else function
 
     @property
     def looks_up_observations(self) -> bool:

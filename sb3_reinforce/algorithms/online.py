@@ -73,14 +73,14 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
                 self._bind_learner()
             needs_reset = False
             refuse_non_finite("observation", self._last_obs)
-            interaction.methods, interaction.quick_actor = learner.methods, learner.quick_actor
+            interaction.player, learn_from = learner, learner.with_threads(self._learn_from, n_envs)
             for transition in interaction.transitions():
                 if replaced := watched and self._learner is not learner:  # by a callback
                     learner = self._bind_learner()
                 if follows_rates and (self._is_scheduled() or self._rates != self._rate_arguments()):
                     self._update_current_progress_remaining(self.num_timesteps - n_envs, self._total_timesteps)
                     self._set_learning_rates()
-                if ended := self._learn_from(transition, learner):
+                if ended := learn_from(transition, learner):
                     interaction.record_episodes(ended)
                     self._episode_num, self._n_begun = self._episode_num + len(ended), self._n_begun + len(ended)
                     stop = stop if self._episode_num < self._total_episodes else 0

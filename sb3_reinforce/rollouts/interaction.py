@@ -1,9 +1,9 @@
 """The one place where an env is stepped. Whole-episode and online learning both draw on it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback, EvalCallback
@@ -40,6 +40,15 @@ def _members(env: Any) -> set[int]:
     return {id(one.unwrapped) for one in core.envs} if isinstance(core, DummyVecEnv) else set()
 
 
+class Player(Protocol):
+    """The part of a model's ``Learner`` that acts."""
+
+    methods: PolicyMethods
+    quick_actor: QuickActor | None
+
+    def with_threads(self, function: Callable[..., Any], n_rows: int) -> Callable[..., Any]: ...
+
+
 class Interaction:
     """A model playing in an env. It keeps the model's ``num_timesteps`` and ``_last_obs``, and calls the callback.
 
@@ -51,13 +60,12 @@ class Interaction:
         model: Any,
         env: VecEnv,
         callback: BaseCallback,
-        methods: PolicyMethods,
-        quick_actor: QuickActor | None,
+        player: Player,
         rng: np.random.Generator,
         masked: bool,
         sde_sample_freq: int,
     ) -> None:
-        self.model, self.env, self.callback, self.methods, self.quick_actor = model, env, callback, methods, quick_actor
+        self.model, self.env, self.callback, self.player = model, env, callback, player
         self.rng, self.masked, self.sde_sample_freq = rng, masked, sde_sample_freq
         self._noise: Iterator[np.ndarray] | None = None
         #: Set when a callback has reset the env, as evaluating in it does. The episodes under way are then lost.
@@ -109,13 +117,14 @@ class Interaction:
         return self._transitions(greedy)
 
     def _transitions(self, greedy: bool) -> Iterator[Transition]:
-        model, env, callback, methods = self.model, self.env, self.callback, self.methods
+        model, env, callback, methods = self.model, self.env, self.callback, self.player.methods
         n_envs = env.num_envs
-        if self.quick_actor is None:
+        if (quick_actor := self.player.quick_actor) is None:
             act = policy_actor(methods, greedy, n_envs, self.sde_sample_freq)
         else:
-            self._noise = self._noise or self.quick_actor.noise(self.rng, n_envs)
-            act = self.quick_actor.for_play(None if greedy else self._noise)
+            self._noise = self._noise or quick_actor.noise(self.rng, n_envs)
+            act = quick_actor.for_play(None if greedy else self._noise)
+        act = self.player.with_threads(act, n_envs)
         translate, step = action_translator(methods.policy), self.stepper.step
         check_masks = mask_checker(env.action_space) if self.masked else None
         adapter = env.unwrapped if isinstance(env.unwrapped, GymVectorAdapter) else None
