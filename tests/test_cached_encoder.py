@@ -104,7 +104,7 @@ def test_an_input_that_needs_a_gradient_gets_its_own_in_every_row():
 def test_memory_is_bounded():
     cached, kept = CachedEncoder(nn.Linear(2, 1000), max_bytes=100_000), []
     with th.no_grad():
-        for _ in range(50):
+        for _ in range(52):
             cached(th.rand(4, 2))
             kept += map(weakref.ref, cached._memory.rows.values() if cached._memory else ())
     gc.collect()
