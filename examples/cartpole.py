@@ -40,7 +40,8 @@ def main() -> None:
     run = recorder.run
     verdict = "Not solved" if run.solved_at(threshold) is None else "Solved"
     print(f"{verdict} after {len(run.scores)} episodes, {model.num_timesteps:,} steps and {run.seconds[-1]:.1f} s")
-    plot_scores(run, threshold=threshold, title=f"{algorithm.__name__} on CartPole-v1", path=args.output / "scores.png")
+    title = f"{algorithm.__name__} on CartPole-v1"
+    plot_scores(run, threshold=threshold, threshold_label="solved", title=title, path=args.output / "scores.png")
 
     model.save(args.output / "model")
     reloaded = algorithm.load(args.output / "model")

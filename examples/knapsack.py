@@ -87,14 +87,14 @@ def main() -> None:
     verdict = f"{1 - scores.mean() / optima.mean():.1%} below the optimum on {len(scores):,} unseen instances"
     print(verdict)
 
-    training, unseen = Figure(figsize=(11, 4), dpi=110, layout="constrained").subplots(1, 2)
+    training, unseen = Figure(figsize=(11, 4.5), dpi=110, layout="constrained").subplots(1, 2)
     unseen.plot(optima, scores, ".", alpha=0.4, label="one instance")
     unseen.axline((optima.mean(), optima.mean()), slope=1, color="0.3", linestyle="--", linewidth=1, label="optimal")
     unseen.set(xlabel="Exact optimum", ylabel="The policy's score", title=verdict)
     unseen.legend()
-    title = "Training, against the mean optimum"
-    plot_scores(recorder.run, 4000, optima.mean(), title, args.output / "knapsack.png", training)
-    print(f"Plot: {args.output / 'knapsack.png'}")
+    path = args.output / "knapsack.png"
+    plot_scores(recorder.run, 4000, optima.mean(), "Training", path, training, threshold_label="mean optimum")
+    print(f"Plot: {path}")
 
 
 if __name__ == "__main__":

@@ -82,6 +82,7 @@ def main() -> None:
         plot_curves(
             {name: curves[name] for name in shown},
             threshold=value_of(BEST_P),
+            threshold_label="optimum",
             title=f"Figure 13.{number}: {subject}, mean of {args.runs} runs",
             path=args.output / f"figure_13_{number}.png",
         )

@@ -31,7 +31,8 @@ def main() -> None:
         name: run_seeds(partial(make_model, settings), args.runs, 100_000, max_episodes=200, n_jobs=args.jobs)
         for name, settings in VARIANTS.items()
     }
-    plot_curves(curves, window=10, threshold=-3, title="Actor-critic on the corridor", path=args.output / "traces.png")
+    title = f"Actor-critic on the corridor, mean of {args.runs} runs"
+    plot_curves(curves, window=10, threshold=-3, threshold_label="optimum", title=title, path=args.output / "traces.png")
     print(f"Plot: {args.output / 'traces.png'}")
 
 

@@ -1,4 +1,6 @@
+import math
 import random
+import tracemalloc
 
 import gymnasium as gym
 import joblib
@@ -281,8 +283,59 @@ def test_plots_draw_the_numbers_and_keep_names_as_text(tmp_path):
     name = r"_costs $\nonsense$"
     ax = analysis.plot_curves({name: np.array([[0.0, 2.0], [2.0, 6.0]])}, path=tmp_path / "curves.png")
     assert list(ax.lines[0].get_ydata()) == [1, 4] and ax.get_legend().get_texts()[0].get_text() == name
-    assert ax.collections[0].get_paths()[0].vertices[:, 1].max() == pytest.approx(4 + 1.96 * 2, abs=1e-3)
     assert all(path.stat().st_size for path in (tmp_path / "new" / "scores.png", tmp_path / "curves.png"))
+
+
+def band(scores, **arguments):
+    """The lower and upper edge of the band that is drawn, for each episode."""
+    episodes, heights = analysis.plot_curves({"runs": scores}, **arguments).collections[0].get_paths()[0].vertices.T
+    edges = [heights[episodes == episode] for episode in range(1, scores.shape[1] + 1)]
+    return np.array([edge.min() for edge in edges]), np.array([edge.max() for edge in edges])
+
+
+@pytest.mark.parametrize("confidence", [0.6, 0.95])
+def test_the_band_of_runs_that_score_0_or_1_is_the_binomial_interval(confidence):
+    # Resampling n runs of which k score 1 gives a mean of Binomial(n, k / n) / n. There are more points than go at once.
+    n, successes = 100, np.arange(600) % 101
+    lower, upper = band((np.arange(n)[:, None] < successes).astype(float), confidence=confidence)
+    for k, low, high in zip(successes, lower, upper, strict=True):
+        cumulative = np.cumsum([math.comb(n, i) * (k / n) ** i * (1 - k / n) ** (n - i) for i in range(n + 1)])
+        expected = np.searchsorted(cumulative, [(1 - confidence) / 2, (1 + confidence) / 2]) / n
+        np.testing.assert_allclose([low, high], expected, atol=1.01 / n)
+
+
+def test_the_band_stays_below_the_best_score():
+    # The normal approximation would reach 420 + 1.96 * 80.
+    lower, upper = band(np.array([[500.0, 500.0]] * 4 + [[100.0, 500.0]]))
+    assert list(upper) == [500, 500] and lower[0] < 420 and lower[1] == 500
+
+
+def test_the_band_repeats_and_leaves_the_global_generator_alone():
+    scores = np.random.default_rng(1).normal(size=(12, 5))
+    np.random.seed(0)
+    np.testing.assert_array_equal(band(scores), band(scores))
+    assert np.random.random() == np.random.RandomState(0).random()
+
+
+def test_the_band_of_many_long_runs_takes_little_more_memory_than_the_runs():
+    # The scores take 12 MB. Every resampled mean at once would take 80 MB, and as much again to sort.
+    scores = np.random.default_rng(0).normal(size=(300, 5000))
+    analysis.plot_curves({"imports": scores[:2, :2]})
+    tracemalloc.start()
+    analysis.plot_curves({"runs": scores})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 60e6
+
+
+def test_a_reference_line_has_its_own_label_in_a_legend_that_covers_nothing():
+    curves = analysis.plot_curves({"runs": np.eye(3)}, threshold=-3, threshold_label="optimum")
+    scores = analysis.plot_scores([0, 1], threshold=-3, threshold_label="optimum")
+    for ax in (curves, scores):
+        ax.figure.draw_without_rendering()
+        legend = ax.get_legend()
+        assert legend.get_texts()[-1].get_text() == "optimum (-3)"
+        assert legend.get_window_extent().y0 >= 0 and legend.get_window_extent().y1 < ax.xaxis.label.get_window_extent().y0
 
 
 def test_a_run_is_solved_only_by_a_full_window():
