@@ -143,17 +143,33 @@ def _gamma(model: Any, gamma: float | None) -> float:
 
 
 def exact_values(model: BaseAlgorithm, env: Any = None, gamma: float | None = None) -> np.ndarray:
-    """v(s) for each state. ``env``, an env or an id, and ``gamma`` are the model's by default."""
+    """v(s) for each state, from the env's transition table ``P`` and its ``initial_state_distrib``.
+
+    Time limits are no part of the table. Whatever else could make it untrue is refused with a ``ValueError``:
+
+    - a wrapper with its own ``step`` or ``reset``, other than Gymnasium's and SB3's monitors, recorders, checkers and
+      ``TimeLimit``;
+    - a subclass of a toy-text env or corridor with its own ``step`` or ``reset``, Taxi's ``fickle_passenger``, or a
+      ``VecEnv`` of different tables;
+    - a ``reward_hook``, action masks, a recurrent policy, or a ``forward`` that disagrees with ``get_distribution``.
+
+    :param model: Any SB3 actor-critic model with ``Discrete`` actions.
+    :param env: An env of up to 10,000 states, or its id. By default the model's.
+    :param gamma: The discount factor. By default the model's.
+    """
     return _Chain.of(model, env).solve(_gamma(model, gamma))[0]
 
 
 def state_visitation(model: BaseAlgorithm, env: Any = None, gamma: float | None = None) -> np.ndarray:
-    """eta(s) = sum_k gamma^k Pr(S_k = s). Divided by its sum, it is the on-policy distribution mu."""
+    """eta(s) = sum_k gamma^k Pr(S_k = s). Divided by its sum, it is the on-policy distribution mu.
+
+    ``model``, ``env`` and ``gamma`` are as in ``exact_values``.
+    """
     return _Chain.of(model, env, needs_rewards=False).solve(_gamma(model, gamma))[1]
 
 
 def exact_score(model: BaseAlgorithm, env: Any = None, gamma: float | None = None) -> float:
-    """J: the expected return from the start."""
+    """J: the expected return from the start. ``model``, ``env`` and ``gamma`` are as in ``exact_values``."""
     chain = _Chain.of(model, env)
     return float(chain.start @ chain.solve(_gamma(model, gamma))[0])
 
@@ -161,7 +177,8 @@ def exact_score(model: BaseAlgorithm, env: Any = None, gamma: float | None = Non
 def exact_gradient(model: BaseAlgorithm, env: Any = None, gamma: float | None = None) -> dict[str, np.ndarray]:
     """grad J = sum_s eta(s) sum_a q(s, a) grad pi(a | s), by the name of each of the actor's weights.
 
-    Where ``min_action_prob`` binds, this is what the floored score estimates, which is not the derivative of J.
+    Where ``min_action_prob`` binds, this is what the floored grad ln pi estimates, which is not the derivative of J.
+    ``model``, ``env`` and ``gamma`` are as in ``exact_values``.
     """
     chain, gamma = _Chain.of(model, env), _gamma(model, gamma)
     values, visits = chain.solve(gamma)
@@ -174,7 +191,10 @@ def exact_gradient(model: BaseAlgorithm, env: Any = None, gamma: float | None = 
 
 
 def exact_average_reward(model: BaseAlgorithm, env: Any = None) -> float:
-    """The long-run reward per step. A termination leads back to the start."""
+    """The long-run reward per step. A termination leads back to the start.
+
+    ``model`` and ``env`` are as in ``exact_values``.
+    """
     chain = _Chain.of(model, env)
     moves, rewards = chain.step()
     moves += np.outer(1 - moves.sum(axis=1), chain.start)

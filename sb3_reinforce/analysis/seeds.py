@@ -16,7 +16,7 @@ from sb3_reinforce.extras import import_extra
 
 
 def moving_average(values: ArrayLike, window: int) -> np.ndarray:
-    """The mean of the last ``window`` values at each point, or of all so far where there are fewer."""
+    """The mean of the last ``window`` of the ``values`` at each point, or of all so far where there are fewer."""
     if window < 1:
         raise ValueError(f"window must be at least 1, not {window}.")
     totals = np.cumsum(values, dtype=np.float64)
@@ -26,12 +26,18 @@ def moving_average(values: ArrayLike, window: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Run:
-    """One entry for each training episode: its score, and the steps and seconds used when it ended."""
+    """One training run. The arrays have an entry for each episode.
+
+    :param scores: The episode's total reward.
+    :param steps: The steps used when it was recorded.
+    :param seconds: The time used when it was recorded.
+    :param n_early: How many episodes came before every env had finished one. With many envs the first to end are the
+        shortest, so ``solved_at`` and ``EpisodeRecorder``'s ``stop_at`` skip them.
+    """
 
     scores: np.ndarray
     steps: np.ndarray
     seconds: np.ndarray
-    #: How many episodes came before every env had finished one. Those are the short ones, and solve nothing.
     n_early: int = 0
 
     def solved_at(self, threshold: float, window: int = 100) -> int | None:
@@ -136,7 +142,11 @@ def run_seeds(
 ) -> list[Run]:
     """Train ``make_model(seed)`` for each seed in parallel, on joblib's current backend. Runs come in order of seed.
 
+    :param make_model: Builds a model of any SB3 class from a seed.
     :param seeds: The seeds, or how many.
+    :param total_timesteps: The budget of each run.
+    :param n_jobs: How many runs go at once; -1 for one on each core.
+    :param progress_bar: Show how many runs have finished.
     :param stops: ``stop_at``, ``window`` and ``max_episodes``, for each run's ``EpisodeRecorder``.
     """
     joblib = import_extra("joblib", "analysis")

@@ -56,13 +56,20 @@ def run_side_by_side(
     stepwise: bool = True,
     seed: int | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Independent runs of the book's REINFORCE, with or without its baseline: a linear policy, SGD, one episode a time.
+    """Independent runs of the book's REINFORCE, with or without its baseline: a linear policy, SGD, one episode a batch.
 
     Each run has its own block of features, so no update of one run touches another's weights. The work of a step grows
-    with the square of ``n_runs`` times the features, which suits up to a few hundred of those.
+    with the square of ``n_runs`` times the features, which suits up to a few hundred of those. ``initial_weights`` and
+    ``min_action_prob`` are ``LinearPolicy``'s, for one run; ``gamma``, ``discount_gradient`` and ``stepwise`` are
+    ``REINFORCE``'s.
 
     :param algorithm: ``REINFORCE`` or ``BaselineREINFORCE``.
     :param env_id: An env with ``Box`` or ``Discrete`` observations, best one with a vector entry point.
+    :param n_runs: The number of runs.
+    :param n_episodes: The episodes in each run.
+    :param learning_rate: The policy's step size.
+    :param critic_learning_rate: The critic's, which ``BaselineREINFORCE`` needs.
+    :param seed: Seeds all the runs together.
     :return: The scores, of shape (runs, episodes), and the final weights, of shape (runs, actions, features).
     """
     env = _OwnBlock(gym.make_vec(env_id, n_runs))

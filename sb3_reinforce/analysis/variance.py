@@ -17,20 +17,27 @@ MIN_WARMUP = 10
 
 @dataclass(frozen=True)
 class GradientReport:
-    """Vectors hold the actor's weights, flattened and joined in the policy's order. ``print`` it for a summary."""
+    """What ``gradient_report`` found. ``print`` it for a summary.
+
+    Vectors hold the actor's weights, flattened and joined in the policy's order. Without a transition table, ``exact``,
+    ``bias`` and ``cosine`` are None.
+
+    :param mean: The mean of the batches' estimates.
+    :param variances: The variance of one batch's estimate, for each weight.
+    :param n_batches: The number of estimates.
+    :param exact: The exact gradient.
+    :param scaled: Whether the settings promise only its direction, as ``n_steps`` and ``normalize_advantage=True`` do.
+    """
 
     mean: np.ndarray
-    #: The variance of one batch's estimate, for each weight.
     variances: np.ndarray
     n_batches: int
-    #: The exact gradient, if the env has a transition table.
     exact: np.ndarray | None
-    #: Whether the settings promise only the gradient's direction, as ``n_steps`` and ``normalize_advantage=True`` do.
     scaled: bool
 
     @property
     def variance(self) -> float:
-        """E|estimate - mean|^2."""
+        """E|estimate - mean|^2, the sum of ``variances``."""
         return float(self.variances.sum())
 
     @property
@@ -48,6 +55,7 @@ class GradientReport:
 
     @property
     def cosine(self) -> float | None:
+        """Of the angle between ``mean`` and ``exact``."""
         if self.exact is None:
             return None
         return float(self.mean @ self.exact / (np.linalg.norm(self.mean) * np.linalg.norm(self.exact) or np.nan))
@@ -63,6 +71,10 @@ class GradientReport:
 def gradient_report(model: Any, n_batches: int = 1000, warmup_batches: int = 0, env: Any = None) -> GradientReport:
     """Sample the gradient that a Monte-Carlo model would follow. It works on a copy, so the model learns nothing.
 
+    For a seeded model, it leaves the global generators and each ``np_random`` in this process as it found them.
+
+    :param model: A ``REINFORCE``, ``BaselineREINFORCE`` or ``AllActionsPolicyGradient``.
+    :param n_batches: How many batches to play, each giving one estimate.
     :param warmup_batches: First fit the copy's baseline on this many batches. An untrained critic buys nothing.
     :param env: Where to play; by default the model's env, which it resets before it next learns. Only an id is seeded.
     """
