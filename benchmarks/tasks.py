@@ -4,38 +4,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-
-class Inventory(gym.Env):
-    """Three products, two weeks of lead time, 52 weeks. ``base_stock`` scores about -8,600; no orders, -91,600."""
-
-    observation_space = spaces.Box(0, np.inf, (13,))
-    action_space = spaces.Box(0, 200, (3,))
-    DEMAND, HOLDING_COST, SHORTAGE_COST = np.array([[40, 80, 120], [1, 0.8, 0.5], [12, 9, 6]])
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.week, self.phase = 0, self.np_random.integers(52)
-        self.stock, self.orders = self.np_random.uniform(100, 400, 3), [self.DEMAND, self.DEMAND]
-        return self._observe(), {}
-
-    def step(self, action):
-        available, self.orders = self.stock + self.orders[0], [self.orders[1], np.array(action, float)]
-        demand = self.np_random.gamma(16, self._forecast() / 16)
-        sold = np.minimum(demand, available)
-        self.stock, self.week = available - sold, self.week + 1
-        cost = self.HOLDING_COST @ self.stock + self.SHORTAGE_COST @ (demand - sold)
-        return self._observe(), -float(cost), False, self.week == 52, {}
-
-    def _forecast(self):
-        return self.DEMAND * (1 + 0.3 * np.sin(2 * np.pi * (self.week + self.phase) / 52))
-
-    def _observe(self):
-        return np.concatenate([self.stock, *self.orders, self._forecast(), [self.week]]).astype(np.float32)
-
-
-def base_stock(observation):
-    stock, first, second, forecast = observation[:12].reshape(4, 3)
-    return np.clip(3.6 * forecast - stock - first - second, 0, 200)
+from examples.inventory import Inventory as Inventory  # the benchmarks import every task from here
 
 
 class Market(gym.Env):
