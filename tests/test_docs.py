@@ -1,5 +1,6 @@
 """Every snippet in the README and the docs runs, as does every example."""
 
+import inspect
 import re
 import runpy
 import shlex
@@ -8,6 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+import sb3_reinforce
+from sb3_reinforce import analysis
 
 pytestmark = pytest.mark.full_setup
 ROOT = Path(__file__).parents[1]
@@ -21,7 +26,9 @@ EXAMPLES = [
     ("traces.py --runs 2 --jobs 1", "Plot", "traces/traces.png"),
     ("average_reward.py --steps 5000", "exact 0.33", None),
     ("gaussian.py --steps 2000", "sigma", None),
-    ("compare.py --steps 600", "A2C, seed 0", "compare/compare.png"),
+    ("ladder.py --steps 600 --seeds 2 --jobs 1", "Pendulum-v1, 5. natural gradient", "ladder/ladder.png"),
+    ("inventory.py --steps 2000", "A batch of 1000: the export", "inventory/policy.onnx"),
+    ("self_play.py --steps 2000 --games 20", "Moving second", None),
     ("knapsack.py --steps 2000", "below the optimum", "knapsack/knapsack.png"),
 ]
 
@@ -33,6 +40,12 @@ def blocks(page, language):
 def commands(start):
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines()]
     return [shlex.split(line, comments=True) for line in lines if line.startswith(start)]
+
+
+def sections(page):
+    """The anchors that GitHub makes of a page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 @pytest.fixture(autouse=True)
@@ -92,5 +105,20 @@ def test_every_example_is_run_and_every_other_command_exists():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, section in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not section or section in sections(target)
+
+
+def public(module):
+    return [getattr(module, name) for name in module.__all__]
+
+
+ALGORITHMS = [thing for thing in public(sb3_reinforce) if inspect.isclass(thing) and issubclass(thing, BaseAlgorithm)]
+
+
+@pytest.mark.parametrize("thing", ALGORITHMS + public(analysis), ids=lambda thing: thing.__name__)
+def test_help_describes_every_argument(thing):
+    arguments = set(inspect.signature(thing).parameters) - {"_init_setup_model", "unknown"}
+    assert arguments - set(re.findall(r"(?::param |``)(\w+)", thing.__doc__)) == set()
