@@ -1,8 +1,9 @@
-"""Run each module from the repository's root, as in ``python -m benchmarks.speed``. Every figure is for one thread."""
+"""Run each module from the repository's root, as in ``python -m benchmarks.speed``. Figures are for one thread."""
 
 import os
 
-for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+for variable in THREAD_VARIABLES:
     os.environ[variable] = "1"
 
 

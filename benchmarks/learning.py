@@ -1,8 +1,10 @@
 """How soon the defaults reach a given score: the mean of the last 100 training episodes, over seeds not tuned on."""
 
 import argparse
+import subprocess
 import time
 from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -13,6 +15,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from benchmarks import print_header, print_row
+from benchmarks.tasks import Catch
 from examples import cartpole, knapsack, short_corridor
 from sb3_reinforce import REINFORCE, ActorCritic, AllActionsPolicyGradient, BaselineREINFORCE
 from sb3_reinforce.analysis import run_seeds
@@ -70,20 +73,41 @@ def scores(args):
     print(f"\nThe tutorial recipe reaches 195 in a median of {np.median(episodes):.0f} episodes.")
 
 
+def sbx_costs(python, *arguments):
+    command = [python, Path(__file__).with_name("sbx_ppo.py"), *map(str, arguments)]
+    return np.loadtxt(subprocess.check_output(command, text=True).splitlines(), ndmin=2).T
+
+
 def race(args):
-    print_header("Env", "Score", "Algorithm", "Seeds", "Median steps", "Median seconds", "Against the faster peer")
+    print_header("Env", "Score", "Algorithm", "Seeds", "Median steps", "Median seconds", "Against the fastest peer")
     for env_id, score, peers, ours in [
         ("CartPole-v1", 475, [PPO], [(REINFORCE, {}), (BaselineREINFORCE, {})]),
         ("Pendulum-v1", -250, [PPO, TRPO], [(BaselineREINFORCE, NATURAL)]),
     ]:
-        fastest = np.inf
-        for algorithm, settings in [(peer, {}) for peer in peers] + ours:
-            seeds = args.peer_seeds if algorithm in peers else args.seeds
-            _, _, steps, seconds = reach(algorithm, env_id, score, 300_000, seeds, args.jobs, settings=settings)
-            fastest = min(fastest, np.median(seconds)) if algorithm in peers else fastest
-            ratio = "" if algorithm in peers else f"{fastest / np.median(seconds):.1f}x"
+        task = env_id, score, 300_000
+        costs = {peer.__name__: reach(peer, *task, args.peer_seeds, args.jobs)[2:] for peer in peers}
+        if args.sbx_python:
+            costs["SBX's PPO"] = sbx_costs(args.sbx_python, *task, args.peer_seeds)
+        fastest, peer_names = min(np.median(seconds) for _, seconds in costs.values()), set(costs)
+        for algorithm, settings in ours:
             name = algorithm.__name__ + ", natural gradient" * bool(settings)
-            print_row(env_id, score, name, seeds, f"{np.median(steps):,.0f}", f"{np.median(seconds):.2f}", ratio)
+            costs[name] = reach(algorithm, *task, args.seeds, args.jobs, settings=settings)[2:]
+        for name, (steps, seconds) in costs.items():
+            ratio = "" if name in peer_names else f"{fastest / np.median(seconds):.1f}x"
+            print_row(env_id, score, name, len(steps), f"{np.median(steps):,.0f}", f"{np.median(seconds):.2f}", ratio)
+
+
+def pixels(args):
+    print_header("Class", "Catch after 25,000 steps, by seed", "Median seconds")
+    for algorithm in (REINFORCE, BaselineREINFORCE):
+        make = partial(make_catcher, algorithm)
+        runs = run_seeds(make, args.peer_seeds, 25_000, n_jobs=args.jobs, progress_bar=False)
+        finals = ", ".join(f"{run.scores[-100:].mean():.2f}" for run in runs)
+        print_row(algorithm.__name__, finals, f"{np.median([run.seconds[-1] for run in runs]):.0f}")
+
+
+def make_catcher(algorithm, seed):
+    return algorithm("CnnPolicy", make_vec_env(Catch, 8), seed=seed, device="cpu")
 
 
 def corridor(args):
@@ -147,12 +171,20 @@ def ppo_budget(args):
 
 
 def main():
-    parts = {"scores": scores, "race": race, "corridor": corridor, "knapsack": packing, "ppo-budget": ppo_budget}
+    parts = {
+        "scores": scores,
+        "race": race,
+        "pixels": pixels,
+        "corridor": corridor,
+        "knapsack": packing,
+        "ppo-budget": ppo_budget,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--peer-seeds", type=int, default=3)
     parser.add_argument("--peer-steps", type=int, default=300_000, help="MaskablePPO's budget on the knapsack")
+    parser.add_argument("--sbx-python", help="the interpreter of an environment that has SBX")
     parser.add_argument("--jobs", type=int, default=1)
     args = parser.parse_args()
     parts[args.part](args)

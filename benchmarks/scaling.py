@@ -1,18 +1,14 @@
-"""How time and memory grow, and what more ranks and side-by-side runs give. Memory is read from Linux's /proc."""
+"""How time and memory grow, and what side-by-side runs give. Memory is read from Linux's /proc."""
 
 import argparse
 import multiprocessing
-import os
 import resource
-import subprocess
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-import torch.distributed as dist
 from gymnasium import spaces
 from stable_baselines3 import A2C
 
@@ -108,39 +104,6 @@ def leaks():
         print_row(algorithm.__name__, env_id, f"{steps:,}", f"{first:.1f}", f"{last:.1f}")
 
 
-def one_rank():
-    """What torchrun starts."""
-    dist.init_process_group("gloo")
-    for n_steps in (None, 512, 4096):
-        model = BaselineREINFORCE("MlpPolicy", "Acrobot-v1", n_steps=n_steps, seed=0, device="cpu").learn(1)
-        began = time.perf_counter()
-        rate = model.learn(150_000 * dist.get_world_size()).num_timesteps / (time.perf_counter() - began)
-        if dist.get_rank() == 0:
-            print(rate)
-    dist.destroy_process_group()
-
-
-def ranks():
-    def rates(count):
-        command = [
-            "-m",
-            "torch.distributed.run",
-            "--master-addr=127.0.0.1",
-            f"--nproc-per-node={count}",
-            "-m",
-            __spec__.name,
-            "rank",
-        ]
-        loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-        return map(
-            float, subprocess.run([sys.executable, *command], check=True, stdout=subprocess.PIPE, env=loopback).stdout.split()
-        )
-
-    print_header("Acrobot-v1, n_steps for each rank", "One rank, steps/s", "Two ranks", "Ratio")
-    for n_steps, one, two in zip(("default: 512 over all ranks", 512, 4096), rates(1), rates(2), strict=True):
-        print_row(n_steps, f"{one:,.0f}", f"{two:,.0f}", f"{two / one:.2f}x")
-
-
 def plain_corridor_loop(alpha, alpha_w, n_episodes, rng):
     """The book's pseudocode in NumPy, one step at a time. Returns the number of steps."""
 
@@ -178,7 +141,7 @@ def corridor():
 
 
 def main():
-    parts = {"growth": growth, "leaks": leaks, "ranks": ranks, "rank": one_rank, "corridor": corridor}
+    parts = {"growth": growth, "leaks": leaks, "corridor": corridor}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parts[parser.parse_args().part]()

@@ -22,7 +22,9 @@ from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.callbacks import CheckpointCallback, StopTrainingOnMaxEpisodes
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecFrameStack
+from torch import nn
 
 from benchmarks import print_header, print_row
 from examples.gaussian import Darts
@@ -39,7 +41,41 @@ def dict_cartpole():
     return gym.wrappers.TransformObservation(env, lambda x: dict(cart=x[:2], pole=x[2:]), spaces.Dict(cart=half, pole=half))
 
 
-ENVS = {"one-step": Darts, "Dict CartPole": dict_cartpole, "knapsack": Knapsack}
+class Ring(gym.Env):
+    """Discrete states in a ring, with episodes of 100 steps."""
+
+    action_space = spaces.Discrete(4)
+
+    def __init__(self, n_states):
+        self.n_states, self.observation_space = n_states, spaces.Discrete(n_states)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.state = 0, int(self.np_random.integers(self.n_states))
+        return self.state, {}
+
+    def step(self, action):
+        self.t, self.state = self.t + 1, (self.state + int(action)) % self.n_states
+        return self.state, float(self.state % 7 == 0), self.t == 100, False, {}
+
+
+class SmallExtractor(BaseFeaturesExtractor):
+    def __init__(self, observation_space):
+        super().__init__(observation_space, 32)
+        self.layers = nn.Sequential(nn.Linear(observation_space.shape[0], 32), nn.ReLU())
+
+    def forward(self, observations):
+        return self.layers(observations)
+
+
+CUSTOM = dict(features_extractor_class=SmallExtractor)
+ENVS = {
+    "one-step": Darts,
+    "Dict CartPole": dict_cartpole,
+    "knapsack": Knapsack,
+    "20 states": lambda: Ring(20),
+    "20,000 states": lambda: Ring(20_000),
+}
 
 
 @dataclass
@@ -56,7 +92,9 @@ class Case:
 
     @property
     def name(self):
-        policy = "MLP 512" if self.policy_kwargs else self.policy.removesuffix("Policy").replace("Mlp", "MLP ").strip()
+        policy = self.policy.removesuffix("Policy").replace("Mlp", "MLP ").strip()
+        if self.policy_kwargs:
+            policy = "MLP 512" if self.policy_kwargs is WIDE else "custom extractor"
         return f"{self.env} x {self.n_envs}{', make_vec' * self.native}, {policy}{', logged' * self.logged}"
 
     @property
@@ -90,6 +128,9 @@ CASES = [
     Case(BOTH, "CartPole-v1", "LinearPolicy"),
     Case(BOTH, "CartPole-v1", policy_kwargs=WIDE),
     Case(BOTH, "CartPole-v1", n_envs=256, policy_kwargs=WIDE, native=True),
+    Case(BOTH, "CartPole-v1", policy_kwargs=CUSTOM),
+    Case(BOTH, "20 states"),
+    Case(BOTH, "20,000 states"),
     Case(BOTH, "Dict CartPole", "MultiInputPolicy"),
     Case(BOTH, "CartPole-v1", "MlpLstmPolicy"),
     Case(BOTH, "knapsack", "MaskableMlpPolicy"),
@@ -159,6 +200,8 @@ def bare_rate(case):
 
 def tianshou_rate(case, python, seconds):
     if not python or case.online or case.logged or case.policy != "MlpPolicy" or case.env not in gym.registry or case.native:
+        return None
+    if case.policy_kwargs is CUSTOM:
         return None
     arguments = case.env, case.n_envs, case.policy_kwargs.get("net_arch", [64])[0], seconds
     command = [python, Path(__file__).with_name("tianshou_reinforce.py"), *map(str, arguments)]

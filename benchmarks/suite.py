@@ -14,6 +14,7 @@ from benchmarks.tasks import Inventory
 from sb3_reinforce import BaselineREINFORCE
 from sb3_reinforce.analysis import EpisodeRecorder
 
+FIRST_SEED = 10
 TAXI = next(name for name in gym.registry if name.startswith("Taxi"))
 #: Each task's steps, and its number of seeds.
 TASKS = {
@@ -21,7 +22,7 @@ TASKS = {
     "Acrobot-v1": (150_000, 5),
     "Pendulum-v1": (120_000, 5),
     TAXI: (300_000, 5),
-    "LunarLander-v3": (300_000, 5),
+    "LunarLander-v3": (300_000, 10),
     "LunarLanderContinuous-v3": (500_000, 5),
     "Inventory": (300_000, 5),
     "BipedalWalker-v3": (1_000_000, 5),
@@ -75,7 +76,7 @@ def main():
     print_header("Task", "Steps", "Defaults", "CPU s", "PPO then", "`natural_gradient=True`", "By seed", "CPU s", "PPO then")
     for task in args.tasks:
         steps, n_seeds = TASKS[task]
-        jobs = (delayed(ours)(task, flag, seed) for flag in (True, False) for seed in range(n_seeds))
+        jobs = (delayed(ours)(task, flag, seed) for flag in (True, False) for seed in range(FIRST_SEED, FIRST_SEED + n_seeds))
         natural, plain = np.reshape(parallel(jobs), (2, n_seeds, 2))
         limits = [np.median(results[:, 1]) for results in (plain, natural)]
         peer = np.median(parallel(delayed(ppo)(task, limits, seed) for seed in range(args.peer_seeds)), axis=0)

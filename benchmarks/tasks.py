@@ -40,6 +40,31 @@ class Thermostat(gym.Env):
         return np.float32([self.degrees]), 1.0 if 37 <= self.degrees <= 39 else -1.0, self.t == 60, self.t == 60, {}
 
 
+class Catch(gym.Env):
+    """From four stacked Atari-sized frames, move a paddle under a falling ball. A catch pays 1, and a miss -1."""
+
+    observation_space = spaces.Box(0, 255, (4, 84, 84), np.uint8)
+    action_space = spaces.Discrete(3)
+    CELLS, CELL = 7, 12
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.height, self.ball, self.paddle = 0, int(self.np_random.integers(self.CELLS)), self.CELLS // 2
+        self.frames = np.zeros(self.observation_space.shape, np.uint8)
+        return self._observe(), {}
+
+    def step(self, action):
+        self.height, self.paddle = self.height + 1, min(max(self.paddle + int(action) - 1, 0), self.CELLS - 1)
+        landed = self.height == self.CELLS - 1
+        return self._observe(), landed * (1.0 if self.ball == self.paddle else -1.0), landed, False, {}
+
+    def _observe(self):
+        cells = np.zeros((1, self.CELLS, self.CELLS), np.uint8)
+        cells[0, self.height, self.ball] = cells[0, -1, self.paddle] = 255
+        self.frames = np.concatenate([self.frames[1:], cells.repeat(self.CELL, 1).repeat(self.CELL, 2)])
+        return self.frames
+
+
 class Dial(gym.Env):
     """Each of 10 steps pays minus the miss, as a share of the range. The middle scores -1, and the best is 0."""
 

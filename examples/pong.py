@@ -25,9 +25,7 @@ COURT, COURT_SIZE, BACKGROUND = slice(34, 194), 160, 87
 ROWS, COLUMNS = 40, 20
 STAY, UP, DOWN = 0, 2, 3
 WINDOW = 20
-SETTINGS = dict(
-    natural_gradient=True, gamma=0.99, gae_lambda=0.9, n_critic_epochs=3, target_kl=0.025, cg_damping=0.3, ent_coef=0.01
-)
+STEPS, STEPS_WITHOUT_STICKY = 2_000_000, 600_000
 
 
 def blur(n_cells):
@@ -77,22 +75,33 @@ def make_game(sticky, **kwargs):
     return gym.make("ALE/Pong-v5", obs_type="grayscale", repeat_action_probability=0.25 * sticky, **kwargs)
 
 
-def train(n_games, sticky, seed):
+def train(n_steps, sticky, seed):
     """Returns the model, and the score of each game."""
     games = Monitor(FrameDifferences(make_game(sticky)))
-    network = dict(net_arch=[64], activation_fn=nn.ReLU)
-    model = BaselineREINFORCE("MlpPolicy", Rallies(games), policy_kwargs=network, seed=seed, **SETTINGS)
+    model = BaselineREINFORCE(
+        "MlpPolicy",
+        Rallies(games),
+        natural_gradient=True,
+        n_steps=4096,
+        gamma=0.99,
+        gae_lambda=0.9,
+        n_critic_epochs=3,
+        target_kl=lambda progress_left: 0.005 + 0.02 * progress_left,
+        cg_damping=0.3,
+        policy_kwargs=dict(net_arch=[64], activation_fn=nn.ReLU),
+        seed=seed,
+    )
     scores, seconds, began = games.get_episode_rewards(), [], time.process_time()
-    with tqdm(total=n_games, unit="game") as bar:
+    with tqdm(total=n_steps, unit="step", unit_scale=True) as bar:
 
         def follow(*_):
             if len(scores) > len(seconds):
                 seconds.append(time.process_time() - began)
-                bar.set_postfix_str(f"mean of the last {WINDOW}: {np.mean(scores[-WINDOW:]):+.1f}")
-                bar.update()
-            return len(scores) < n_games
+                bar.set_postfix_str(f"game {len(scores)}, mean of the last {WINDOW}: {np.mean(scores[-WINDOW:]):+.1f}")
+                bar.update(games.get_episode_lengths()[-1])
+            return True
 
-        model.learn(10**10, follow)
+        model.learn(n_steps, follow)
     return model, Run(np.array(scores), np.cumsum(games.get_episode_lengths()), np.array(seconds))
 
 
@@ -111,13 +120,13 @@ def record_game(model, sticky, folder):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-sticky", action="store_true", help="never repeat an action by chance: an easier, quicker game")
-    parser.add_argument("--games", type=int, help="by default 350, or 150 with --no-sticky")
+    parser.add_argument("--steps", type=int, help=f"by default {STEPS:,}, or {STEPS_WITHOUT_STICKY:,} with --no-sticky")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, default=Path("runs/pong"))
     args = parser.parse_args()
 
     sticky = not args.no_sticky
-    model, run = train(args.games or (350 if sticky else 150), sticky, args.seed)
+    model, run = train(args.steps or (STEPS if sticky else STEPS_WITHOUT_STICKY), sticky, args.seed)
     if (game := run.solved_at(1 / WINDOW, WINDOW)) is not None:
         print(
             f"The mean of {WINDOW} games was first positive after {game + 1} games and {run.seconds[game]:.0f} s of CPU time."

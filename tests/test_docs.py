@@ -29,6 +29,8 @@ EXAMPLES = [
     ("ladder.py --steps 600 --seeds 2 --jobs 1", "Pendulum-v1, 5. natural gradient", "ladder/ladder.png"),
     ("inventory.py --steps 2000", "A batch of 1000: the export", "inventory/policy.onnx"),
     ("self_play.py --steps 2000 --games 20", "Moving second", None),
+    ("tsp.py --steps 1", "Greedy tours average", "tsp/tours.png"),
+    ("pong.py --steps 2000 --no-sticky", "The recorded game ended", "pong/video/pong-episode-0.mp4"),
     ("knapsack.py --steps 2000", "below the optimum", "knapsack/knapsack.png"),
 ]
 

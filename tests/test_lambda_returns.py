@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_reinforce import BaselineREINFORCE
 from sb3_reinforce.estimators.returns import lambda_returns
@@ -59,6 +61,47 @@ def test_monte_carlo_returns_stay_the_default_except_for_a_natural_step_with_a_c
         return BaselineREINFORCE("LinearPolicy", wander(), **settings).gae_lambda
 
     assert default() == default(natural_gradient=True, baseline="leave_one_out") == 1 > default(natural_gradient=True)
+
+
+class Divergences(BaseCallback):
+    """The KL of each update, from torch's distributions."""
+
+    def __init__(self):
+        super().__init__()
+        self.kls, self.before = [], None
+
+    def _pi(self):
+        with th.no_grad():
+            return self.model.policy.get_distribution(self.observations).distribution
+
+    def _on_step(self):
+        return True
+
+    def _on_rollout_end(self):
+        self.observations = th.tensor(self.model.rollout_buffer.observations)
+        self.before = self._pi()
+
+    def _on_rollout_start(self):
+        if self.before is not None:
+            self.kls.append(th.distributions.kl_divergence(self.before, self._pi()).mean().item())
+            self.before = None
+
+    _on_training_end = _on_rollout_start
+
+
+@pytest.mark.parametrize(("space", "first"), [(VECTOR, 0.04), (spaces.Discrete(4), 0.015)])
+def test_the_default_natural_step_shortens_over_each_call_of_learn(space, first):
+    env = wander(observation_space=space, end_chance=0)  # every batch has exactly 200 steps
+    model, seen = BaselineREINFORCE("MlpPolicy", env, natural_gradient=True, n_steps=200, seed=0), Divergences()
+    model.learn(800, seen).learn(400, seen, reset_num_timesteps=False)
+    shares_left = np.array([1, 0.75, 0.5, 0.25, 1, 0.5])
+    np.testing.assert_allclose(seen.kls, first * (0.08 + 0.92 * shares_left), rtol=0.25)
+
+
+@pytest.mark.parametrize(("n_steps", "critic_steps"), [(500, 3), (5200, 5), (20_000, 16)])
+def test_a_large_batch_gives_the_critic_a_step_for_every_1024_rows_up_to_16(n_steps, critic_steps):
+    model = BaselineREINFORCE("MlpPolicy", wander(end_chance=0, limit=100), n_steps=n_steps, seed=0).learn(1)
+    assert model.critic_optimizer.state_dict()["state"].popitem()[1]["step"] == critic_steps
 
 
 @pytest.mark.parametrize("whole_episodes", [False, True])

@@ -33,6 +33,12 @@ def test_a_long_step_is_shortened_to_max_kl_and_keeps_its_direction(policy):
     np.testing.assert_allclose(bounded / np.linalg.norm(bounded), free / np.linalg.norm(free), atol=1e-5)
 
 
+@pytest.mark.parametrize(("n_envs", "bound"), [(1, 0.002), (16, 0.008), (400, 0.032)])
+def test_the_default_max_kl_grows_with_the_root_of_the_number_of_envs(n_envs, bound):
+    model = REINFORCE("MlpPolicy", wander(n_envs), learning_rate=0.1, seed=0).learn(1)
+    assert 0.6 * bound < model.logger.name_to_value["train/approx_kl"] <= bound
+
+
 @pytest.mark.parametrize("algorithm", [REINFORCE, BaselineREINFORCE])
 def test_a_cloned_expert_stays_one(algorithm):
     assert lowest_after_cloning(algorithm, seed=100) > 400

@@ -36,7 +36,7 @@ class ActorCritic(OnlineAlgorithm):
     :param policy_kwargs: The policy's own arguments, such as ``net_arch`` and ``optimizer_class``.
     :param verbose: 1 prints the logs.
     :param seed: Seeds the weights, the actions and the env.
-    :param device: ``"auto"`` takes a GPU if there is one, except for a small stock network.
+    :param device: ``"auto"`` takes a GPU if there is one, except for a small MLP, which is quicker on the CPU.
     """
 
     algorithm: ClassVar[str] = "ActorCritic"
@@ -104,7 +104,7 @@ class AverageRewardActorCritic(OnlineAlgorithm):
     :param policy_kwargs: The policy's own arguments, such as ``net_arch`` and ``optimizer_class``.
     :param verbose: 1 prints the logs.
     :param seed: Seeds the weights, the actions and the env.
-    :param device: ``"auto"`` takes a GPU if there is one, except for a small stock network.
+    :param device: ``"auto"`` takes a GPU if there is one, except for a small MLP, which is quicker on the CPU.
     """
 
     algorithm: ClassVar[str] = "AverageRewardActorCritic"

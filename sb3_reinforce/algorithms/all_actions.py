@@ -10,6 +10,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from sb3_reinforce.algorithms import arguments as check
+from sb3_reinforce.algorithms.learner import Learner
 from sb3_reinforce.algorithms.monte_carlo import foreign_buffer
 from sb3_reinforce.algorithms.reinforce import REINFORCE
 from sb3_reinforce.estimators.baselines import Baseline
@@ -40,7 +41,8 @@ class AllActionsPolicyGradient(REINFORCE):
     :param auto_scale: Learn alike in any units of observation, action and reward. By default on, unless the optimizer is SGD.
     :param ent_coef: The coefficient of the entropy bonus.
     :param max_grad_norm: Actor and critic are clipped to this separately. None turns clipping off.
-    :param max_kl: A step is shortened until its mean KL divergence is at most this. ``"auto"`` is off if clipping is.
+    :param max_kl: A step is shortened until its mean KL divergence is at most this. ``"auto"`` is 0.002, or more with
+        several envs, and is off if clipping is.
     :param reward_hook: Given each finished ``Episode``, returns the rewards to learn from.
     :param episode_step_limit: An episode that has not ended after this many steps is an error.
     :param buffer_memory_limit: A batch that needs more bytes than this is an error.
@@ -53,7 +55,7 @@ class AllActionsPolicyGradient(REINFORCE):
     :param policy_kwargs: The policy's own arguments, such as ``net_arch`` and ``optimizer_class``.
     :param verbose: 1 prints the logs.
     :param seed: Seeds the weights, the actions and the env.
-    :param device: ``"auto"`` takes a GPU if there is one, except for a small stock network.
+    :param device: ``"auto"`` takes a GPU if there is one, except for a small MLP, which is quicker on the CPU.
     """
 
     algorithm: ClassVar[str] = "AllActionsPolicyGradient"
@@ -119,8 +121,8 @@ class AllActionsPolicyGradient(REINFORCE):
     def _resolve_baseline(self) -> Baseline:
         return ActionValues(self._critic)
 
-    def _default_critic_epochs(self) -> int:
-        return N_CRITIC_EPOCHS if self.normalize_advantage else 1
+    def _default_critic_effort(self, learner: Learner) -> tuple[int, float]:
+        return N_CRITIC_EPOCHS if self.normalize_advantage else 1, 1.0
 
     def _check_arguments(self) -> None:
         super()._check_arguments()

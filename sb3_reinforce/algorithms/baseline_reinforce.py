@@ -4,10 +4,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_reinforce.algorithms import arguments as check
+from sb3_reinforce.algorithms.learner import Learner
 from sb3_reinforce.algorithms.reinforce import REINFORCE
 from sb3_reinforce.estimators.baselines import Baseline, ConstantBaseline, GreedyBaseline, LeaveOneOutBaseline
 from sb3_reinforce.estimators.batch import Batch
@@ -18,12 +20,18 @@ from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer, RewardHook
 
 N_CRITIC_EPOCHS = 3
 #: Above this, as with a CNN, three steps of the critic would cost more than all the rest of the run.
-LARGE_CRITIC_WEIGHTS = 1_000_000
+LARGE_CRITIC_WEIGHTS, LARGE_CRITIC_SHARE = 1_000_000, 1 / 4
+CRITIC_STEP_ROWS, MAX_CRITIC_STEPS = 1024, 16
 # Natural steps are few and long, so the critic must do more to keep up.
 NATURAL_N_CRITIC_EPOCHS = 8
 CRITIC_MINIBATCH_SIZE = 128
 NATURAL_GAMMA = 0.995
-NATURAL_GAE_LAMBDA = 0.96
+NATURAL_GAE_LAMBDA = 0.95
+#: The first target_kl, and cg_damping. Discrete observations make the first layer a table whose entries are each seen
+#: rarely: damping would hold them still, and a long step would settle them on too little evidence.
+NATURAL_STEP, NATURAL_STEP_FOR_TABLES = (0.04, 0.3), (0.015, 0.03)
+#: Long steps find a good policy and short ones refine it, so target_kl falls to this share over each call of learn().
+LAST_KL_SHARE = 0.08
 
 
 class BaselineREINFORCE(REINFORCE):
@@ -35,10 +43,12 @@ class BaselineREINFORCE(REINFORCE):
     :param baseline: ``"value"``, a learned critic; a number; ``"leave_one_out"``; ``"greedy"``; or your own ``Baseline``.
     :param critic_learning_rate: A number, a schedule, or ``"auto"`` for 0.1 / E[|grad v|^2].
     :param n_critic_epochs: The critic's optimizer steps on each batch, or its passes if it is fitted in minibatches.
-    :param gae_lambda: Below 1, use lambda-returns, as SB3's GAE does. By default 1, and 0.96 with the natural gradient.
+        By default about 3, and 8 with the natural gradient.
+    :param gae_lambda: Below 1, use lambda-returns, as SB3's GAE does. By default 1, and 0.95 with the natural gradient.
     :param bootstrap_truncated: At a time limit, let the critic stand in for the missing tail. By default if gamma < 1.
     :param group_size: This many episodes of an env share a start state. Without it, a batch is one group.
-    :param n_steps: Each env starts episodes until it has made this many steps. By default 512 are shared among the envs.
+    :param n_steps: Each env starts episodes until it has made this many steps. By default the envs share 512,
+        or 2,048 with the natural gradient.
     :param n_episodes: In place of ``n_steps``: exactly this many episodes for each env and update.
     :param gamma: The discount factor. By default 0.99, and 0.995 with the natural gradient.
     :param normalize_advantage: True standardises against earlier batches. ``"batch"`` and ``"group"`` add bias.
@@ -46,13 +56,15 @@ class BaselineREINFORCE(REINFORCE):
     :param reward_to_go: False judges every step by the whole episode's return, G_0.
     :param stepwise: After a batch, update once for each step, in order, as the book's pseudocode does.
     :param natural_gradient: Precondition by the Fisher matrix and step to a fixed KL, in place of a learning rate.
-    :param target_kl: The mean KL divergence of a natural step, as a number or a schedule.
+    :param target_kl: The mean KL divergence of a natural step, as a number or a schedule. By default it falls over each
+        call of ``learn``.
     :param cg_max_steps: The conjugate-gradient iterations of a natural step.
     :param cg_damping: What a natural step adds to the Fisher matrix's diagonal.
     :param auto_scale: Learn alike in any units of observation, action and reward. By default on, unless the optimizer is SGD.
     :param ent_coef: The coefficient of the entropy bonus.
     :param max_grad_norm: Actor and critic are clipped to this separately. None turns clipping off.
-    :param max_kl: A step is shortened until its mean KL divergence is at most this. ``"auto"`` is off if clipping is.
+    :param max_kl: A step is shortened until its mean KL divergence is at most this. ``"auto"`` is 0.002, or more with
+        several envs, and is off if clipping is.
     :param reward_hook: Given each finished ``Episode``, returns the rewards to learn from.
     :param episode_step_limit: An episode that has not ended after this many steps is an error.
     :param buffer_memory_limit: A batch that needs more bytes than this is an error.
@@ -65,12 +77,11 @@ class BaselineREINFORCE(REINFORCE):
     :param policy_kwargs: The policy's own arguments, such as ``net_arch`` and ``optimizer_class``.
     :param verbose: 1 prints the logs.
     :param seed: Seeds the weights, the actions and the env.
-    :param device: ``"auto"`` takes a GPU if there is one, except for a small stock network.
+    :param device: ``"auto"`` takes a GPU if there is one, except for a small MLP, which is quicker on the CPU.
     """
 
     algorithm: ClassVar[str] = "BaselineREINFORCE"
     _has_critic: ClassVar[bool] = True
-    _natural_defaults: ClassVar[dict[str, float]] = {"target_kl": 0.025, "cg_max_steps": 10, "cg_damping": 0.3}
 
     def __init__(
         self,
@@ -174,11 +185,25 @@ class BaselineREINFORCE(REINFORCE):
         check.require(self, "baseline", valid, "'value', 'leave_one_out', 'greedy', a number or a Baseline object")
         return ConstantBaseline(float(self.baseline))
 
-    def _default_critic_epochs(self) -> int | None:
+    def _natural_defaults(self) -> dict[str, Any]:
+        table = isinstance(self.observation_space, spaces.Discrete | spaces.MultiDiscrete)
+        first_kl, damping = NATURAL_STEP_FOR_TABLES if table else NATURAL_STEP
+        # SB3's progress also counts earlier calls, so training in many short calls would only ever take short steps.
+        at_start = 1 - self._num_timesteps_at_start / max(self._total_timesteps, self._num_timesteps_at_start + 1)
+        share_left = min(1.0, self._current_progress_remaining / at_start)
+        target_kl = first_kl * (LAST_KL_SHARE + (1 - LAST_KL_SHARE) * share_left)
+        return super()._natural_defaults() | {"target_kl": target_kl, "cg_damping": damping}
+
+    def _default_critic_effort(self, learner: Learner) -> tuple[int, float]:
         if self.natural_gradient:
-            return NATURAL_N_CRITIC_EPOCHS
-        large = sum(weight.numel() for weight in self._learner.critic.parameters) > LARGE_CRITIC_WEIGHTS
-        return None if large else N_CRITIC_EPOCHS
+            return NATURAL_N_CRITIC_EPOCHS, 1.0
+        if sum(weight.numel() for weight in learner.critic.parameters) > LARGE_CRITIC_WEIGHTS:
+            return 1, LARGE_CRITIC_SHARE
+        if self._critic_minibatch_size() or not self.normalize_advantage or learner.methods.recurrent:
+            return N_CRITIC_EPOCHS, 1.0
+        # A large batch buys few updates, so it gives the critic more steps; but these need not see all of it.
+        wanted = max(N_CRITIC_EPOCHS, self._batch_steps // self._ranks.count // CRITIC_STEP_ROWS)
+        return min(wanted, MAX_CRITIC_STEPS), min(1.0, MAX_CRITIC_STEPS / wanted)
 
     def _critic_minibatch_size(self) -> int | None:
         return CRITIC_MINIBATCH_SIZE if self.normalize_advantage and (self.natural_gradient or self.gae_lambda < 1) else None

@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_reinforce.algorithms import arguments as check
 from sb3_reinforce.algorithms.base import BOTH_NETWORKS, PolicyGradientAlgorithm
 from sb3_reinforce.algorithms.budget import warn_if_too_short
+from sb3_reinforce.algorithms.learner import Learner
 from sb3_reinforce.algorithms.scaling import measure_rewards
 from sb3_reinforce.estimators.baselines import Baseline, ConstantBaseline
 from sb3_reinforce.estimators.batch import Batch
@@ -33,7 +34,8 @@ from sb3_reinforce.rollouts.plan import DEFAULT_BATCH_STEPS, Plan
 
 LEARNING_RATE = 5e-3
 CRITIC_LEARNING_RATE = 3e-3
-MAX_RATE_GROWTH = 2
+MAX_RATE_GROWTH = 4
+MAX_CRITIC_RATE_GROWTH = 2
 #: The inputs are measured on this share of a batch's steps, within these limits.
 MEASURED_SHARE, MEASURED_ROWS = 0.25, (256, 2048)
 NORMALIZATIONS = (True, False, "batch", "group")
@@ -53,6 +55,8 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
     group_size: int | None = None
     n_critic_epochs: int | None = None
     _warned_of_few_updates = False
+    #: The steps of the last batch, over all ranks.
+    _batch_steps = 0
     _attribute_names: ClassVar[dict[str, str]] = PolicyGradientAlgorithm._attribute_names | {"n_steps": "_n_steps"}
 
     def __init__(
@@ -143,12 +147,12 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         scaling, statistics = self._learner.scaling, self.running_statistics
         scaling.note_untouched(statistics, self._initial_fingerprints or {}, names)
         if self.normalize_advantage:
-            dropped = measure_rewards(statistics, batch.rewards, self._ranks)
+            shrunk = measure_rewards(statistics, batch.rewards, self._ranks)
             new = self.auto_scale and statistics.get("critic is untouched")
-            if (dropped or new) and isinstance(self._baseline, ValueBaseline):
+            if (shrunk or new) and isinstance(self._baseline, ValueBaseline):
                 returns = discounted_returns(batch.rewards, batch.episode_lengths, self.gamma)
                 mean = mean_over_ranks(returns, self._ranks)
-                spread = 0.0 if dropped else mean_over_ranks((returns - mean) ** 2, self._ranks) ** 0.5
+                spread = 0.0 if shrunk else mean_over_ranks((returns - mean) ** 2, self._ranks) ** 0.5
                 scaling.rescale_critic(spread, mean)
         untouched = any(statistics.get(f"{name} is untouched") for name in names)
         if first := bool(self.auto_scale) and (untouched or scaling.awaits_inputs(statistics)):
@@ -185,7 +189,8 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
     def _resolve_baseline(self) -> Baseline:
         return ConstantBaseline(0.0)
 
-    def _default_critic_epochs(self) -> int | None:
+    def _default_critic_effort(self, learner: Learner) -> tuple[int, float]:
+        """The critic's epochs, and the share of the batch that they see."""
         raise NotImplementedError
 
     def _critic_minibatch_size(self) -> int | None:
@@ -197,7 +202,7 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
             learner.methods,
             learner.critic,
             learner.critic_weights,
-            self.n_critic_epochs or self._default_critic_epochs(),
+            *((self.n_critic_epochs, 1.0) if self.n_critic_epochs else self._default_critic_effort(learner)),
             self._critic_minibatch_size(),
             self.max_grad_norm,
             standardise=bool(self.normalize_advantage),
@@ -235,9 +240,12 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         self._plan().check(self.env, self.normalize_advantage == "group")
 
     def _default_learning_rates(self) -> tuple[float | None, float]:
-        # Each env plays at least one episode, so more envs mean larger batches, which bear longer steps.
-        growth = min((self.n_envs * self._ranks.count) ** 0.5, MAX_RATE_GROWTH)
-        return LEARNING_RATE * growth, CRITIC_LEARNING_RATE * growth
+        growth = self._batch_growth()
+        return LEARNING_RATE * min(growth, MAX_RATE_GROWTH), CRITIC_LEARNING_RATE * min(growth, MAX_CRITIC_RATE_GROWTH)
+
+    def _batch_growth(self) -> float:
+        """Each env plays at least one episode, so more envs mean a less noisy gradient, which bears a longer step."""
+        return (self.n_envs * self._ranks.count) ** 0.5
 
     def _setup_model(self) -> None:
         self._baseline = self._resolve_baseline()

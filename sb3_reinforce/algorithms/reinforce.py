@@ -20,12 +20,14 @@ from sb3_reinforce.policies.catalogue import is_recurrent
 from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer, RewardHook
 
 MAX_KL = 0.002
+MAX_KL_GROWTH = 16
 #: Where episodes all go alike, the gradient is only the critic's noise, and a policy that the user trained has much to lose.
 MAX_KL_WITHOUT_EVIDENCE = 1e-6
+NATURAL_DEFAULTS = {"target_kl": 0.01, "cg_max_steps": 10, "cg_damping": 0.1}
 NATURAL_BATCH_STEPS = 2048
 NATURAL_CRITIC_LEARNING_RATE = 3e-3
 # The KL of a step, and the Fisher matrix of a natural one, are measured on at most this many steps.
-KL_ROWS = 512
+KL_ROWS = 256
 FISHER_ROWS = 4096
 # A stepwise update takes hundreds of optimizer steps on each batch.
 STEPWISE_LEARNING_RATES = (1e-4, 1e-3)
@@ -39,7 +41,8 @@ class REINFORCE(MonteCarloAlgorithm):
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, ``"LinearPolicy"``, another name, or a class.
     :param env: A Gymnasium env or its id, an SB3 ``VecEnv``, a ``gymnasium.vector.VectorEnv`` or an EnvPool.
     :param learning_rate: The policy's, as a number or a schedule. By default it follows the network's width.
-    :param n_steps: Each env starts episodes until it has made this many steps. By default 512 are shared among the envs.
+    :param n_steps: Each env starts episodes until it has made this many steps. By default the envs share 512,
+        or 2,048 with the natural gradient.
     :param n_episodes: In place of ``n_steps``: exactly this many episodes for each env and update.
     :param gamma: The discount factor.
     :param normalize_advantage: True standardises against earlier batches. ``"batch"`` and ``"group"`` add bias.
@@ -53,7 +56,8 @@ class REINFORCE(MonteCarloAlgorithm):
     :param auto_scale: Learn alike in any units of observation, action and reward. By default on, unless the optimizer is SGD.
     :param ent_coef: The coefficient of the entropy bonus.
     :param max_grad_norm: Actor and critic are clipped to this separately. None turns clipping off.
-    :param max_kl: A step is shortened until its mean KL divergence is at most this. ``"auto"`` is off if clipping is.
+    :param max_kl: A step is shortened until its mean KL divergence is at most this. ``"auto"`` is 0.002, or more with
+        several envs, and is off if clipping is.
     :param reward_hook: Given each finished ``Episode``, returns the rewards to learn from.
     :param episode_step_limit: An episode that has not ended after this many steps is an error.
     :param buffer_memory_limit: A batch that needs more bytes than this is an error.
@@ -66,11 +70,10 @@ class REINFORCE(MonteCarloAlgorithm):
     :param policy_kwargs: The policy's own arguments, such as ``net_arch`` and ``optimizer_class``.
     :param verbose: 1 prints the logs.
     :param seed: Seeds the weights, the actions and the env.
-    :param device: ``"auto"`` takes a GPU if there is one, except for a small stock network.
+    :param device: ``"auto"`` takes a GPU if there is one, except for a small MLP, which is quicker on the CPU.
     """
 
     algorithm: ClassVar[str] = "REINFORCE"
-    _natural_defaults: ClassVar[dict[str, float]] = {"target_kl": 0.01, "cg_max_steps": 10, "cg_damping": 0.1}
 
     def __init__(
         self,
@@ -161,7 +164,7 @@ class REINFORCE(MonteCarloAlgorithm):
         weights.units = learner.scaling.units(weights.parameters, self.running_statistics)
         gradient = self._gradient(batch, weights.parameters)
         if self.natural_gradient:
-            target_kl, iterations, damping = (getattr(self, name) or value for name, value in self._natural_defaults.items())
+            target_kl, iterations, damping = (getattr(self, name) or value for name, value in self._natural_defaults().items())
             self._report |= natural_step(weights, gradient, divergence, self._rate_now(target_kl), int(iterations), damping)
         else:
             gradients = self._stepwise_gradients(batch, advantages, weights.parameters) if self.stepwise else [gradient]
@@ -248,10 +251,11 @@ class REINFORCE(MonteCarloAlgorithm):
             return self.max_kl
         if self.max_grad_norm is None:
             return None
+        max_kl = MAX_KL * min(self._batch_growth(), MAX_KL_GROWTH)
         if not (self._has_critic and self.running_statistics.get("actor was set")):
-            return MAX_KL
+            return max_kl
         extremes = {*self._extreme_outcomes(batch), *self.running_statistics.get("last outcomes", ())}
-        return MAX_KL if len(extremes) > 1 else MAX_KL_WITHOUT_EVIDENCE
+        return max_kl if len(extremes) > 1 else MAX_KL_WITHOUT_EVIDENCE
 
     def _extreme_outcomes(self, batch: Batch) -> tuple[float, float]:
         """The lowest and the highest discounted sum of an episode's rewards, over all ranks."""
@@ -272,8 +276,11 @@ class REINFORCE(MonteCarloAlgorithm):
             return None, NATURAL_CRITIC_LEARNING_RATE
         return STEPWISE_LEARNING_RATES if self.stepwise else super()._default_learning_rates()
 
+    def _natural_defaults(self) -> dict[str, Any]:
+        return NATURAL_DEFAULTS
+
     def _idle_natural_arguments(self) -> list[str]:
-        return [name for name in self._natural_defaults if getattr(self, name) is not None and not self.natural_gradient]
+        return [name for name in NATURAL_DEFAULTS if getattr(self, name) is not None and not self.natural_gradient]
 
     def _check_arguments(self) -> None:
         super()._check_arguments()

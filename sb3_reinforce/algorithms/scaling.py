@@ -201,7 +201,7 @@ def measure_rewards(statistics: Statistics, rewards: np.ndarray, ranks: Ranks) -
     before = reward_size(statistics)
     after = before.joined_by(*ranks.sum(np.array([before.squares_of(rewards), len(rewards)])).tolist())
     statistics["reward_size"] = tuple(after)
-    if dropped := bool(before.finished) and after.value * REWARD_DROP < before.value:
+    if shrunk := bool(before.finished) and after.value * REWARD_DROP < before.value:
         for name in REWARD_STATISTICS:
             statistics.pop(name, None)
-    return dropped
+    return shrunk

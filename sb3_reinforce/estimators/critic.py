@@ -24,7 +24,6 @@ TARGET_DECAY = 0.9
 FINEST_UNIT = 1e-4
 #: A step of the critic sees at least this many rows, if the batch has them.
 ROWS_PER_STEP = 256
-LARGE_CRITIC_PARTS = 4
 AUTO_RATE = 0.1
 AUTO_RATE_SAMPLE = 8
 
@@ -65,7 +64,7 @@ class Critic:
 
     With one output for each action it is q(S_t, a, w), and only that of the action taken is regressed.
 
-    :param n_epochs: None for a critic so large that it takes one step, on a part of the batch.
+    :param share: The part of the batch that the ``n_epochs`` steps need to see between them.
     :param minibatch_size: If given, each of the ``n_epochs`` takes a step for every so many rows, in random order.
     :param standardise: Fit in units of the returns' running spread, so that one learning rate suits any rewards.
     :param units: Gives the weights' coordinates, for a unit of value.
@@ -75,7 +74,8 @@ class Critic:
     methods: PolicyMethods
     network: Network
     weights: Weights
-    n_epochs: int | None
+    n_epochs: int
+    share: float
     minibatch_size: int | None
     max_grad_norm: float | None
     standardise: bool
@@ -116,7 +116,7 @@ class Critic:
     def _full_steps(self, batch: Batch) -> Iterator[tuple[list[Any], float]]:
         """``n_epochs`` steps. Neighbouring rows say much the same, so those of a large batch are dealt out among them."""
         can_deal = self.standardise and not self.methods.recurrent
-        n_parts = min(self.n_epochs or LARGE_CRITIC_PARTS, len(batch) // ROWS_PER_STEP) if can_deal else 1
+        n_parts = min(round(self.n_epochs / self.share), len(batch) // ROWS_PER_STEP) if can_deal else 1
         parts: list[list[Any]] = [batch.chunks(self.methods.recurrent)]
         if n_parts > 1:
             size = batch.chunk_rows
@@ -124,13 +124,13 @@ class Critic:
                 [rows[at : at + size] for at in range(0, len(rows), size)]
                 for rows in batch.minibatches(n_parts, self.rng, False)
             ]
-        for epoch in range(self.n_epochs or 1):
+        for epoch in range(self.n_epochs):
             yield parts[epoch % len(parts)], batch.nominal_size / len(parts)
 
     def _minibatch_steps(self, batch: Batch) -> Iterator[tuple[list[Any], float]]:
         # Every rank must take as many steps as the others.
         count = math.ceil(self.ranks.mean(np.array([len(batch) / min(self.minibatch_size or 1, batch.chunk_rows)])).item())
-        for _ in range(self.n_epochs or 1):
+        for _ in range(self.n_epochs):
             for rows in batch.minibatches(count, self.rng, self.methods.recurrent):
                 yield [rows], len(rows)
 

@@ -46,7 +46,7 @@ class LinearPolicy(ActorCriticPolicy):
         are the mean's weights, and twice as many rows also set log sigma's.
     :param min_action_prob: A floor under every ``Discrete`` action's probability, in sampling and in grad ln pi.
     :param log_std_init: A constant added to log sigma.
-    :param kwargs: SB3's ``features_extractor_class``, ``optimizer_class`` and their kin.
+    :param kwargs: The arguments of SB3's ``ActorCriticPolicy``, such as ``optimizer_class``.
     """
 
     action_net: nn.Linear
