@@ -39,7 +39,8 @@ def main(folder):
     for name, (algorithm, settings) in VARIANTS.items():
         model, tape = quick(algorithm, env=wander(2), **settings), Tape()
         model.learn(300, tape)
-        seen[name] = whole_state(model), model.num_timesteps, 2 * tape.n_calls, tape.rollouts[0][0][0].observation
+        own_steps = sum(model.env.get_attr("total_steps"))
+        seen[name] = whole_state(model), model.num_timesteps, own_steps, tape.rollouts[0][0][0].observation
 
     model, tape = textbook(REINFORCE, "LinearPolicy", wander(), 0.1, gamma=1.0), Tape()
     seen["sgd"] = model.learn(1, tape).policy.action_net.weight.detach().numpy(), tape.rollouts[0]

@@ -17,6 +17,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import (
     DummyVecEnv,
     SubprocVecEnv,
+    VecCheckNan,
     VecFrameStack,
     VecMonitor,
     VecNormalize,
@@ -89,7 +90,7 @@ def test_tensorboard_runs_are_named_for_the_class(algorithm, tmp_path):
 
 @every_class
 def test_subprocesses_and_vec_monitor_give_the_same_weights(algorithm):
-    plain = quick(algorithm, env=wander(2)).learn(60)
+    plain = quick(algorithm, env=VecCheckNan(wander(2))).learn(60)  # under a wrapper, waiting envs are stepped too
     other = quick(algorithm, env=VecMonitor(SubprocVecEnv([Wander] * 2, start_method="fork"))).learn(60)
     other.env.close()
     np.testing.assert_array_equal(weights(plain), weights(other))

@@ -106,7 +106,8 @@ def test_ctrl_c_at_any_line_of_an_online_update_leaves_all_of_it_or_none(algorit
 
         model._update = update
         try:
-            model.learn(1, reset_num_timesteps=False)
+            with th.enable_grad():  # an interrupt on the very line that leaves a no_grad() would skip its exit
+                model.learn(1, reset_num_timesteps=False)
         except KeyboardInterrupt:
             return state(model)
 

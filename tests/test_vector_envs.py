@@ -19,9 +19,9 @@ from tests.test_update_rules import Book
 @pytest.mark.parametrize("algorithm", ALL)
 @pytest.mark.parametrize("mode", [AutoresetMode.SAME_STEP, AutoresetMode.DISABLED])
 def test_same_step_resets_learn_exactly_as_a_vec_env_does(algorithm, mode):
-    ours, stock = (
-        quick(algorithm, env=env).learn(90) for env in (SyncVectorEnv([Wander] * 3, autoreset_mode=mode), wander(3))
-    )
+    # Under a wrapper, the waiting envs of a DummyVecEnv are stepped too.
+    envs = SyncVectorEnv([Wander] * 3, autoreset_mode=mode), VecCheckNan(wander(3))
+    ours, stock = (quick(algorithm, env=env).learn(90) for env in envs)
     np.testing.assert_array_equal(weights(ours), weights(stock))
     np.testing.assert_allclose(*([(e["r"], e["l"]) for e in model.ep_info_buffer] for model in (ours, stock)), atol=1e-5)
 
