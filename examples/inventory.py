@@ -43,7 +43,6 @@ class Inventory(gym.Env):
         sold = np.minimum(demand, available)
         self.stock, self.week = available - sold, self.week + 1
         cost = self.HOLDING_COST @ self.stock + self.SHORTAGE_COST @ (demand - sold)
-        # The business goes on after the year, so its end is a time limit (truncated) and not an ending (terminated).
         return self._observe(), -float(cost), False, self.week == 52, {}
 
     def _forecast(self):
@@ -118,7 +117,7 @@ def check_export(model, path, observations):
     for rows in (1, 7, 1000):
         (actions,) = exported.run(None, {"observations": observations[:rows]})
         expected, _ = model.predict(observations[:rows], deterministic=True)
-        np.testing.assert_allclose(actions, expected, atol=0.01)
+        np.testing.assert_allclose(actions, expected, atol=0.02)  # float32's rounding: 1e-4 of the range
         print(f"A batch of {rows}: the export is within {np.abs(actions - expected).max():.1g} of predict")
 
 

@@ -60,6 +60,7 @@ def main(folder):
     model.num_timesteps = 0 if rank else 5000  # as when only rank 0 has loaded a checkpoint
     seen["resumed"] = model.learn(100, reset_num_timesteps=False).num_timesteps
     seen["vec_normalize"] = message_of(lambda: quick(REINFORCE, env=VecNormalize(wander())).learn(1))
+    seen["unequal"] = message_of(lambda: quick(REINFORCE, env=wander(1 + rank)).learn(1))
     seen["episodes"] = len(quick(REINFORCE, env=wander(2), n_episodes=2).learn(total_episodes=18).ep_info_buffer)
 
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(seen))

@@ -10,10 +10,12 @@ import pytest
 import torch as th
 from hypothesis import given
 from hypothesis import strategies as st
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from examples import tsp
-from sb3_reinforce import BaselineREINFORCE, CachedEncoder
+from sb3_reinforce import BaselineREINFORCE, CachedEncoder, ObservationNormalizer
+from tests.helpers import quick, weights
 
 
 def counted(module, **kwargs):
@@ -150,3 +152,24 @@ def test_a_tours_rewards_add_up_to_its_closed_length():
     tours, lengths = tsp.greedy_tours(tsp.make_model(seed=0), 5)
     assert {len(np.unique(tour, axis=0)) for tour in tours} == {tsp.N_CITIES}
     np.testing.assert_allclose(lengths, np.linalg.norm(tours - np.roll(tours, 1, axis=1), axis=2).sum(axis=1), rtol=1e-5)
+
+
+def test_one_row_of_a_column_is_encoded():
+    cached, column = CachedEncoder(nn.Embedding(5, 3)), th.ones(1, 4, dtype=th.long)[:, 0]
+    assert th.equal(cached(column), cached.module.weight[1:2])
+
+
+def test_a_normaliser_inside_it_is_updated_as_it_is_outside():
+    class Extractor(BaseFeaturesExtractor):
+        def __init__(self, space, wrap):
+            super().__init__(space, 4)
+            self.layers = wrap(nn.Sequential(ObservationNormalizer(space), nn.Linear(3, 4)))
+
+        def forward(self, observations):
+            return self.layers(observations)
+
+    def learned(wrap):
+        policy_kwargs = dict(features_extractor_class=Extractor, features_extractor_kwargs=dict(wrap=wrap))
+        return weights(quick(BaselineREINFORCE, policy_kwargs=policy_kwargs).learn(40))
+
+    np.testing.assert_allclose(learned(CachedEncoder), learned(nn.Sequential), atol=1e-4)

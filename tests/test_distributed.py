@@ -54,6 +54,10 @@ def test_the_update_is_the_mean_of_the_ranks_gradients(ranks):
     np.testing.assert_allclose(ranks[1]["sgd"][0], expected, atol=1e-6)
 
 
+def test_unequal_numbers_of_envs_are_refused(ranks):
+    assert all("different numbers of envs" in rank["unequal"] for rank in ranks)
+
+
 def test_only_rank_0_writes(folder):
     first, second = ([file.name for file in (folder / f"rank{rank}").rglob("*.*")] for rank in (0, 1))
     assert any(name.endswith(".zip") for name in first) and any("tfevents" in name for name in first)

@@ -6,6 +6,7 @@ from copy import deepcopy
 import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 
 import sb3_reinforce
 from sb3_reinforce import REINFORCE, Baseline, BaselineREINFORCE, ObservationNormalizer
@@ -182,3 +183,13 @@ def test_a_constructor_shows_explains_and_keeps_every_argument(algorithm):
 @pytest.mark.parametrize("name", [name for name in sb3_reinforce.__all__ if name != "envs"])
 def test_the_source_of_every_public_class_can_be_read(name):
     assert f"class {name}" in inspect.getsource(getattr(sb3_reinforce, name))
+
+
+def test_a_loss_may_view_its_images_as_rows():
+    class Viewing(REINFORCE):
+        def policy_loss(self, data):
+            self.width = data.observations.view(len(data.actions), -1).shape[1]
+            return super().policy_loss(data)
+
+    env = wander(observation_space=spaces.Box(0, 255, (3, 36, 36), np.uint8))
+    assert Viewing("CnnPolicy", env, n_steps=8).learn(1).width == 3 * 36 * 36

@@ -48,3 +48,7 @@ def test_a_state_outside_the_space_is_refused(state):
     model = quick(REINFORCE, env=wander(observation_space=spaces.Discrete(1000)))
     with pytest.raises(ValueError, match="outside the observation space"):
         model.predict(state)
+
+
+def test_a_board_of_many_small_cells_is_multiplied_out():
+    assert one_hot.is_worth_it(spaces.MultiDiscrete([200, 200])) and not one_hot.is_worth_it(spaces.MultiDiscrete([3] * 361))

@@ -33,9 +33,11 @@ def test_a_long_step_is_shortened_to_max_kl_and_keeps_its_direction(policy):
     np.testing.assert_allclose(bounded / np.linalg.norm(bounded), free / np.linalg.norm(free), atol=1e-5)
 
 
-@pytest.mark.parametrize(("n_envs", "bound"), [(1, 0.002), (16, 0.008), (400, 0.032)])
-def test_the_default_max_kl_grows_with_the_root_of_the_number_of_envs(n_envs, bound):
-    model = REINFORCE("MlpPolicy", wander(n_envs), learning_rate=0.1, seed=0).learn(1)
+@pytest.mark.parametrize(
+    ("n_envs", "n_steps", "bound"), [(1, 4000, 0.002), (16, 300, 0.008), (400, 30, 0.032), (400, 1, 0.002), (64, 20, 0.005)]
+)
+def test_the_default_max_kl_grows_with_the_root_of_the_number_of_envs_as_far_as_the_batch_does(n_envs, n_steps, bound):
+    model = REINFORCE("MlpPolicy", wander(n_envs, limit=1), learning_rate=0.1, n_steps=n_steps, seed=0).learn(1)
     assert 0.6 * bound < model.logger.name_to_value["train/approx_kl"] <= bound
 
 
@@ -167,3 +169,10 @@ def test_total_episodes_has_no_step_budget_unless_one_is_given():
     assert quick(ActorCritic, env=wander(end_chance=0)).learn(total_episodes=7).num_timesteps == 35
     with pytest.raises(ValueError, match="total_episodes"):
         quick(REINFORCE).learn(total_episodes=0)
+
+
+def test_a_progress_bar_does_not_initialise_the_callback_again():
+    recorder, calls = EpisodeRecorder(), []
+    recorder._init_callback = lambda: calls.append(1)
+    quick(REINFORCE).learn(10, recorder, progress_bar=True)
+    assert calls == [1] and len(recorder.run.scores)

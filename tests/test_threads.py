@@ -6,6 +6,7 @@ import torch as th
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from sb3_reinforce import REINFORCE, ActorCritic, BaselineREINFORCE
+from sb3_reinforce.threads import OneThread
 from tests.helpers import IMAGE, quick, wander, weights
 
 
@@ -53,6 +54,16 @@ def test_an_error_in_the_update_gives_the_threads_back():
     model.policy_loss = lambda data: 1 / 0
     with pytest.raises(ZeroDivisionError):
         model.learn(1)
+    assert counts() == {2}
+
+
+def test_ctrl_c_while_the_threads_are_being_given_back_gives_them_back(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(OneThread, "__exit__", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        quick(REINFORCE).learn(1)
     assert counts() == {2}
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
 from sb3_reinforce.algorithms import arguments as check
-from sb3_reinforce.algorithms.budget import BudgetProgressBar
+from sb3_reinforce.algorithms.budget import with_progress_bar
 from sb3_reinforce.algorithms.building import (
     PLACEHOLDER_RATE,
     build_policy,
@@ -38,6 +38,7 @@ from sb3_reinforce.rollouts.interaction import Interaction, reset_mark
 from sb3_reinforce.rollouts.masks import MASK_METHOD
 from sb3_reinforce.rollouts.prediction import Predictor, State
 from sb3_reinforce.rollouts.wrapping import prepare_env
+from sb3_reinforce.threads import restore_threads, thread_counts
 
 Self = TypeVar("Self", bound="PolicyGradientAlgorithm")
 
@@ -66,6 +67,8 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
     gae_lambda = 1.0
     _updating = False
     _total_episodes = math.inf
+    #: SB3's progress remaining when the latest call of ``learn`` began.
+    _first_progress = 1.0
     _initial_fingerprints: dict[str, int] | None = None
     #: Marks the last reset of the env that this model knows of.
     _last_reset: Any = None
@@ -323,6 +326,10 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
             self._ranks.count > 1 and self._vec_normalize_env is not None,
             "Ranks cannot share VecNormalize's statistics. Remove it: the model scales observations and rewards by itself.",
         )
+        check.refuse_if(
+            np.ptp(self._ranks.each(self.n_envs)),
+            "The ranks have different numbers of envs. Give each of them the same number.",
+        )
         if self._ranks.index:
             self.set_logger(Logger(None, []))
         previous = self._last_obs
@@ -370,10 +377,12 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
             multiple = self._episode_multiple()
             self._total_episodes = self._episode_num + multiple * math.ceil(total_episodes / multiple)
         if progress_bar and not self._ranks.index:
-            callback = self._init_callback(CallbackList([callback, BudgetProgressBar()]))
+            callback = with_progress_bar(callback)
+        self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
+        self._first_progress = self._current_progress_remaining
         iteration, rollout_buffer = 0, getattr(self, "rollout_buffer", None)
         shared = CallbackLocals(locals(), n_rollout_steps=self.n_steps, env=self.env)
-        self._silent_rank = bool(self._ranks.index)
+        self._silent_rank, threads = bool(self._ranks.index), thread_counts()
         try:
             callback.on_training_start(shared, globals())
             while self._has_budget_left():
@@ -389,6 +398,9 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
                     self._dump_update(iteration)
             self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
             callback.on_training_end()
+        except KeyboardInterrupt:  # it may have come while the threads were being limited or given back
+            restore_threads(threads)
+            raise
         finally:
             self._silent_rank, self._total_episodes = False, math.inf
         return self

@@ -13,6 +13,7 @@ from sb3_reinforce.algorithms.learner import Learner
 from sb3_reinforce.algorithms.reinforce import REINFORCE
 from sb3_reinforce.estimators.baselines import Baseline, ConstantBaseline, GreedyBaseline, LeaveOneOutBaseline
 from sb3_reinforce.estimators.batch import Batch
+from sb3_reinforce.estimators.clocks import shows_clock
 from sb3_reinforce.estimators.critic import StepwiseValueBaseline, ValueBaseline, fit_report
 from sb3_reinforce.estimators.returns import discounted_returns, lambda_returns
 from sb3_reinforce.policies.steps import all_finite
@@ -45,7 +46,8 @@ class BaselineREINFORCE(REINFORCE):
     :param n_critic_epochs: The critic's optimizer steps on each batch, or its passes if it is fitted in minibatches.
         By default about 3, and 8 with the natural gradient.
     :param gae_lambda: Below 1, use lambda-returns, as SB3's GAE does. By default 1, and 0.95 with the natural gradient.
-    :param bootstrap_truncated: At a time limit, let the critic stand in for the missing tail. By default if gamma < 1.
+    :param bootstrap_truncated: At a time limit, let the critic stand in for the missing tail. By default if gamma < 1
+        and the observation does not show the time.
     :param group_size: This many episodes of an env share a start state. Without it, a batch is one group.
     :param n_steps: Each env starts episodes until it has made this many steps. By default the envs share 512,
         or 2,048 with the natural gradient.
@@ -143,7 +145,8 @@ class BaselineREINFORCE(REINFORCE):
         baseline, lengths = self._baseline, batch.episode_lengths
         # At gamma 1 nothing damps a critic that is fitted to its own predictions.
         by_default = baseline.estimates_values and self.gamma < 1 and self.reward_to_go
-        bootstraps = by_default if self.bootstrap_truncated is None else self.bootstrap_truncated
+        if (bootstraps := self.bootstrap_truncated) is None:
+            bootstraps = by_default and not shows_clock(batch)
         if not bootstraps and self.gae_lambda == 1:
             return super().compute_returns(batch)
         tails = baseline.tail_values(batch) if bootstraps else np.zeros(len(lengths))
@@ -189,8 +192,7 @@ class BaselineREINFORCE(REINFORCE):
         table = isinstance(self.observation_space, spaces.Discrete | spaces.MultiDiscrete)
         first_kl, damping = NATURAL_STEP_FOR_TABLES if table else NATURAL_STEP
         # SB3's progress also counts earlier calls, so training in many short calls would only ever take short steps.
-        at_start = 1 - self._num_timesteps_at_start / max(self._total_timesteps, self._num_timesteps_at_start + 1)
-        share_left = min(1.0, self._current_progress_remaining / at_start)
+        share_left = self._current_progress_remaining / (self._first_progress or 1.0)
         target_kl = first_kl * (LAST_KL_SHARE + (1 - LAST_KL_SHARE) * share_left)
         return super()._natural_defaults() | {"target_kl": target_kl, "cg_damping": damping}
 

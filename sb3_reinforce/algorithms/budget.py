@@ -4,7 +4,7 @@ import math
 import warnings
 from typing import Any
 
-from stable_baselines3.common.callbacks import ProgressBarCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ProgressBarCallback
 from tqdm.rich import tqdm
 
 #: A run should make this many updates, or one for each ``STEPS_PER_UPDATE`` if that is fewer: a trial run is no mistake.
@@ -33,6 +33,14 @@ class BudgetProgressBar(ProgressBarCallback):
     def _on_training_end(self) -> None:
         self._on_step()
         super()._on_training_end()
+
+
+def with_progress_bar(callback: BaseCallback) -> BaseCallback:
+    """``callback`` has been initialised, and must not be again."""
+    both = CallbackList([BudgetProgressBar()])
+    both.init_callback(callback.model)
+    both.callbacks.insert(0, callback)
+    return both
 
 
 def warn_if_too_short(n_updates: float, n_steps: float, batch_steps: int, episode_steps: float, n_envs: int) -> bool:

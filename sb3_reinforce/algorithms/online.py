@@ -146,7 +146,7 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
         observations, actions, masks, rewards, dones, infos, idle = transition
         memory, steps, live = self._memory, Steps(observations, actions, masks), None if idle is None else ~idle
         ended = {env: infos[env] for env in dones.nonzero()[0].tolist()} if True in dones.tobytes() else {}
-        successors, terminal = self._successors(ended)
+        successors, terminal = self._successors(ended, observations)
         refuse_non_finite("observation", successors)
         refuse_non_finite("reward", rewards)
         if self._awaits_reward or not self._n_updates:
@@ -165,14 +165,15 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
         if self.discount_gradient:
             memory.discounts = memory.discounts * self.gamma
         if ended or idle is not None:
-            memory.end_episodes(dones if idle is None else dones | idle)
+            memory.end_episodes(starts := dones if idle is None else dones | idle)
+            memory.clock_watch.begin(starts.nonzero()[0].tolist(), self.num_timesteps // self.n_envs, self._last_obs)
         if live is None or live.any():
             self._rewards.append(rewards if live is None else rewards[live])
             if self._keeps_steps:
                 self._seen.append(steps if live is None else steps.take(live))
         return list(ended.values())
 
-    def _successors(self, ended: dict[int, dict[str, Any]]) -> tuple[Observations, Any]:
+    def _successors(self, ended: dict[int, dict[str, Any]], observations: Observations) -> tuple[Observations, Any]:
         """S' for each env, which at a time limit is the final observation; and the envs in which S' is terminal."""
         if not ended:
             return self._last_obs, None
@@ -187,6 +188,9 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
                     part[env] = final[key]
             else:
                 successors[env] = final
+            if not terminal[env]:
+                now = self.num_timesteps // self.n_envs
+                terminal[env] = self._memory.clock_watch.shows_clock(env, now, observations, successors)
         return successors, terminal
 
     def _targets(self, rewards: np.ndarray, next_values: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ Self = TypeVar("Self", bound="PersistentAlgorithm")
 #: Attributes that are made afresh when needed.
 CACHES = (
     *("_baseline", "_cached_learner", "_predictor", "_ranks", "_rng", "_report", "_updating", "_silent_rank", "_batch_steps"),
+    "_first_progress",
     *("_use_masking", "_device_is_ours_to_choose", "_last_reset", "_scheduled_rate", "_total_episodes", "lr_schedule"),
 )
 

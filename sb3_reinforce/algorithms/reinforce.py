@@ -18,6 +18,7 @@ from sb3_reinforce.estimators.returns import discounted_returns
 from sb3_reinforce.estimators.step_rules import natural_step, optimizer_steps
 from sb3_reinforce.policies.catalogue import is_recurrent
 from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer, RewardHook
+from sb3_reinforce.rollouts.plan import DEFAULT_BATCH_STEPS
 
 MAX_KL = 0.002
 MAX_KL_GROWTH = 16
@@ -251,7 +252,9 @@ class REINFORCE(MonteCarloAlgorithm):
             return self.max_kl
         if self.max_grad_norm is None:
             return None
-        max_kl = MAX_KL * min(self._batch_growth(), MAX_KL_GROWTH)
+        # With short episodes, more envs only share out the same batch.
+        growth = min(self._batch_growth(), max(1, self._batch_steps / DEFAULT_BATCH_STEPS), MAX_KL_GROWTH)
+        max_kl = MAX_KL * growth
         if not (self._has_critic and self.running_statistics.get("actor was set")):
             return max_kl
         extremes = {*self._extreme_outcomes(batch), *self.running_statistics.get("last outcomes", ())}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sb3_reinforce.estimators.clocks import ClockWatch
 from sb3_reinforce.estimators.networks import Network, Pass
 from sb3_reinforce.policies.steps import Steps
 
@@ -49,6 +50,7 @@ class TemporalDifference:
     """Everything that an online learner carries from one step to the next, for ``n_envs`` envs."""
 
     def __init__(self, n_envs: int, n_steps: int) -> None:
+        self.clock_watch = ClockWatch()
         self.n_envs = n_envs
         self.actor_trace, self.critic_trace = Trace(), Trace()
         self._parameters: list[Any] = []

@@ -74,7 +74,8 @@ def _mixes_rows(module: nn.Module) -> bool:
 
 def _row_keys(x: th.Tensor) -> np.ndarray:
     """Each row's bytes, as one value."""
-    rows = x.reshape(len(x), -1).contiguous().view(th.uint8).cpu().numpy()
+    # contiguous() would leave the stride of a lone entry as it is, which view() refuses.
+    rows = x.clone(memory_format=th.contiguous_format).view(len(x), -1).view(th.uint8).cpu().numpy()
     return rows.view(np.dtype((np.void, rows.shape[1])))[:, 0]
 
 

@@ -78,7 +78,7 @@ class InputStatistics:
                     layer.momentum = 1.0 if layer in fresh else layer.momentum
                 watch(self._methods, self._methods.to_torch(steps), normalizers, inputs.__setitem__)
             for normalizer, (observations,) in inputs.items():
-                moments[normalizer] += normalizer.moments(normalizer.flatten(observations).cpu().numpy())
+                moments[normalizer] += normalizer.moments(normalizer.flatten(observations).detach().cpu().numpy())
         for normalizer, total in moments.items():
             _update_normalizer(normalizer, ranks.sum(total), self._readers[normalizer] if normalizer.count else [])
         for layer, (mean, std) in zip(batch_norms, before, strict=True):

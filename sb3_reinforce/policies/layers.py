@@ -47,7 +47,7 @@ def watch(
     methods: PolicyMethods, data: Steps, modules: Iterable[nn.Module], hook: Callable[..., Any], critic: bool = True
 ) -> list[th.Tensor]:
     """Run the actor, and the critic if asked, with a forward pre-hook on ``modules``. Returns their outputs."""
-    with ExitStack() as hooks:
+    with methods.differentiating(), ExitStack() as hooks:  # without gradients, a CachedEncoder would skip its layers
         for module in modules:
             hooks.enter_context(module.register_forward_pre_hook(hook))
         return [methods.log_prob_and_entropy(data)[0], *([methods.values(data)] if critic else [])]
@@ -96,8 +96,7 @@ def first_layers(methods: PolicyMethods, critic: bool) -> dict[str, Layer]:
 def inputs_of(methods: PolicyMethods, layers: dict[str, Layer], steps: Steps, critic: bool) -> dict[str, np.ndarray]:
     """What each of ``layers`` is given for ``steps``: shape (rows, inputs)."""
     seen: dict[nn.Module, list[th.Tensor]] = {layer.module: [] for layer in layers.values()}
-    with methods.differentiating():  # without gradients, a CachedEncoder would skip its layers
-        watch(methods, methods.to_torch(steps), seen, lambda module, inputs: seen[module].append(inputs[0].detach()), critic)
+    watch(methods, methods.to_torch(steps), seen, lambda module, inputs: seen[module].append(inputs[0].detach()), critic)
     return {
         name: th.cat([part.reshape(-1, layer.weight.shape[1]) for part in seen[layer.module]]).cpu().numpy()
         for name, layer in layers.items()

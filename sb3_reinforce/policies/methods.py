@@ -58,8 +58,6 @@ class PolicyMethods:
             return None if values is None else th.as_tensor(values, dtype=dtype, device=self.device)
 
         observations, starts = map_observations(tensor, steps.observations), tensor(steps.episode_starts, th.float32)
-        if self._channels_last:
-            observations = observations.contiguous(memory_format=th.channels_last)
         return Steps(observations, tensor(steps.actions), tensor(steps.action_masks), starts)
 
     def act(self, steps: Steps, memory: Any, greedy: bool) -> tuple[np.ndarray, Any]:
@@ -90,7 +88,10 @@ class PolicyMethods:
         return (distribution if data.action_masks is None else _masked(distribution, data.action_masks)), memory
 
     def _stock_distribution(self, observations: Any) -> Any:
-        return self.policy.get_distribution(observations)
+        return self.policy.get_distribution(self._quickest_order(observations))
+
+    def _quickest_order(self, observations: Any) -> Any:
+        return observations.contiguous(memory_format=th.channels_last) if self._channels_last else observations
 
     def log_prob_and_entropy(self, data: Steps) -> tuple[th.Tensor, th.Tensor]:
         if not self.recurrent:
@@ -121,7 +122,7 @@ class PolicyMethods:
     def _values(self, data: Steps, n_episodes: int) -> th.Tensor:
         arguments = (self._no_memory(n_episodes), data.episode_starts) if self.recurrent else ()
         if self.q_net is None:
-            return self.policy.predict_values(data.observations, *arguments).reshape(-1, 1)
+            return self.policy.predict_values(self._quickest_order(data.observations), *arguments).reshape(-1, 1)
         latents = []
         with self.policy.value_net.register_forward_pre_hook(lambda _, inputs: latents.append(inputs[0])):
             self.policy.predict_values(data.observations, *arguments)

@@ -66,6 +66,5 @@ def numpy_features(extractor: nn.Module, space: spaces.Space, normalize_images: 
     if type(extractor) in (FlattenExtractor, CombinedExtractor):
         leaves = [module for module in extractor.modules() if not list(module.children())]
         if all(type(leaf) is nn.Flatten for leaf in leaves):
-            discrete = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
-            return one_hot.OneHotFeatures(space) if discrete and spaces.flatdim(space) >= one_hot.MIN_WIDTH else flat  # type: ignore[arg-type]
+            return one_hot.OneHotFeatures(space) if one_hot.is_worth_it(space) else flat  # type: ignore[arg-type]
     return None

@@ -10,10 +10,18 @@ from sb3_reinforce.policies.methods import PolicyMethods
 
 #: Narrower rows are quicker to multiply out.
 MIN_WIDTH = 256
+#: So are rows with more ones than this in every ``MIN_WIDTH`` columns, such as a board's.
+MAX_ONES = 8
 
 
 def sizes_of(space: spaces.Discrete | spaces.MultiDiscrete) -> np.ndarray:
     return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+
+
+def is_worth_it(space: spaces.Space) -> bool:
+    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return False
+    return bool(sizes_of(space).sum() >= MIN_WIDTH * max(1, len(sizes_of(space)) / MAX_ONES))
 
 
 def outside_space() -> ValueError:
