@@ -11,12 +11,14 @@ import gymnasium as gym
 import numpy as np
 from joblib import Parallel, delayed
 from matplotlib.figure import Figure
+from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks import print_header, print_row
 from sb3_reinforce.analysis import EpisodeRecorder, Run, moving_average
 from sb3_reinforce.zoo.registration import Manager, register
 
 MUJOCO = ["HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Swimmer-v5", "Ant-v5"]
+N_EVALUATIONS = 20
 
 
 def train(settings: str, env_id: str, seed: int, folder: Path) -> dict[str, np.ndarray]:
@@ -29,7 +31,9 @@ def train(settings: str, env_id: str, seed: int, folder: Path) -> dict[str, np.n
             model, _ = manager.setup_experiment()
             recorder, began = EpisodeRecorder(), time.process_time()
             model.learn(manager.n_timesteps, recorder)
-        np.savez(path, cpu_seconds=time.process_time() - began, **vars(recorder.run))
+            seconds = time.process_time() - began
+            deterministic, _ = evaluate_policy(model, model.get_env(), N_EVALUATIONS)
+        np.savez(path, cpu_seconds=seconds, deterministic=deterministic, **vars(recorder.run))
     return dict(np.load(path))
 
 
@@ -43,7 +47,7 @@ def reached(runs: list[Run], env_id: str) -> str:
 
 
 def draw(ax, title: str, curves: dict[str, list[Run]]) -> None:
-    """Every run by itself: three are too few for a confidence band."""
+    """Every run by itself: they are too few for a confidence band."""
     for colour, (name, runs) in enumerate(curves.items()):
         for run in runs:
             (line,) = ax.plot(run.steps, moving_average(run.scores, 100), f"C{colour}", linewidth=1)
@@ -56,9 +60,9 @@ def draw(ax, title: str, curves: dict[str, list[Run]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     choices = ["reinforce", "baseline_reinforce", "actor_critic", "natural"]
-    parser.add_argument("--settings", nargs="+", choices=choices, default=["baseline_reinforce", "natural"])
+    parser.add_argument("--settings", nargs="+", choices=choices, default=["baseline_reinforce"])
     parser.add_argument("--envs", nargs="+", default=MUJOCO)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(20, 25))
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--output", type=Path, default=Path("runs/zoo_scores"))
     args = parser.parse_args()
@@ -66,7 +70,7 @@ def main() -> None:
 
     figure = Figure(figsize=(13, 3.6 * -(-len(args.envs) // 3)), dpi=100, layout="constrained")
     print_header(
-        "Env", "Settings", "Steps", "Last 100 episodes, by seed", "Mean ± sd", "Reached the threshold", "CPU s", "Wall s"
+        "Env", "Settings", "Steps", "Last 100 episodes, by seed", "Deterministic, median", "Reached the threshold", "CPU s"
     )
     for index, env_id in enumerate(args.envs, 1):
         curves = {}
@@ -81,10 +85,9 @@ def main() -> None:
                 settings,
                 f"{runs[0].steps[-1] / 1e6:.2f}M",
                 ", ".join(f"{final:.0f}" for final in finals),
-                f"{np.mean(finals):.0f} ± {np.std(finals):.0f}",
+                f"{np.median([result['deterministic'] for result in results]):.0f}",
                 reached(runs, env_id),
                 f"{np.median([result['cpu_seconds'] for result in results]):.0f}",
-                f"{np.median([run.seconds[-1] for run in runs]):.0f}",
             )
         draw(figure.add_subplot(-(-len(args.envs) // 3), 3, index), env_id, curves)
     figure.savefig(args.output / "curves.png")

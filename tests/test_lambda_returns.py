@@ -89,13 +89,16 @@ class Divergences(BaseCallback):
     _on_training_end = _on_rollout_start
 
 
-@pytest.mark.parametrize(("space", "first"), [(VECTOR, 0.04), (spaces.Discrete(4), 0.015)])
-def test_the_default_natural_step_shortens_over_each_call_of_learn(space, first):
-    env = wander(observation_space=space, end_chance=0)  # every batch has exactly 200 steps
+@pytest.mark.parametrize(("space", "first"), [(VECTOR, 0.025), (spaces.Discrete(4), 0.01)])
+@pytest.mark.parametrize("budget", [dict(total_timesteps=2000), dict(total_episodes=400)])
+def test_the_default_natural_step_shortens_at_the_end_of_each_call_of_learn(space, first, budget):
+    env = wander(observation_space=space, end_chance=0)  # every batch has exactly 40 episodes and 200 steps
     model, seen = BaselineREINFORCE("MlpPolicy", env, natural_gradient=True, n_steps=200, seed=0), Divergences()
-    model.learn(800, seen).learn(400, seen, reset_num_timesteps=False)
-    shares_left = np.array([1, 0.75, 0.5, 0.25, 1, 0.5])
-    np.testing.assert_allclose(seen.kls, first * (0.08 + 0.92 * shares_left), rtol=0.25)
+    model.reward_hook = lambda episode: np.random.normal(size=5)  # so that the policy never becomes certain
+    for _ in range(2):
+        model.learn(**budget, callback=seen, reset_num_timesteps=False)
+    shares = [1] * 8 + [0.08 + 0.92 * 2 / 3, 0.08 + 0.92 / 3]
+    np.testing.assert_allclose(np.array(seen.kls) / first, shares * 2, rtol=0.3)
 
 
 @pytest.mark.parametrize(("n_steps", "critic_steps"), [(500, 3), (5200, 5), (20_000, 16)])

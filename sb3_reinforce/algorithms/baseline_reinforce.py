@@ -27,12 +27,12 @@ CRITIC_STEP_ROWS, MAX_CRITIC_STEPS = 1024, 16
 NATURAL_N_CRITIC_EPOCHS = 8
 CRITIC_MINIBATCH_SIZE = 128
 NATURAL_GAMMA = 0.995
-NATURAL_GAE_LAMBDA = 0.95
+NATURAL_GAE_LAMBDA = 0.97
 #: The first target_kl, and cg_damping. Discrete observations make the first layer a table whose entries are each seen
 #: rarely: damping would hold them still, and a long step would settle them on too little evidence.
-NATURAL_STEP, NATURAL_STEP_FOR_TABLES = (0.04, 0.3), (0.015, 0.03)
-#: Long steps find a good policy and short ones refine it, so target_kl falls to this share over each call of learn().
-LAST_KL_SHARE = 0.08
+NATURAL_STEP, NATURAL_STEP_FOR_TABLES = (0.025, 0.3), (0.01, 0.03)
+#: Long steps find a good policy and short ones refine it: over this last part of learn(), target_kl falls to this share.
+REFINING_PART, LAST_KL_SHARE = 0.3, 0.08
 
 
 class BaselineREINFORCE(REINFORCE):
@@ -45,7 +45,7 @@ class BaselineREINFORCE(REINFORCE):
     :param critic_learning_rate: A number, a schedule, or ``"auto"`` for 0.1 / E[|grad v|^2].
     :param n_critic_epochs: The critic's optimizer steps on each batch, or its passes if it is fitted in minibatches.
         By default about 3, and 8 with the natural gradient.
-    :param gae_lambda: Below 1, use lambda-returns, as SB3's GAE does. By default 1, and 0.95 with the natural gradient.
+    :param gae_lambda: Below 1, use lambda-returns, as SB3's GAE does. By default 1, and 0.97 with the natural gradient.
     :param bootstrap_truncated: At a time limit, let the critic stand in for the missing tail. By default if gamma < 1
         and the observation does not show the time.
     :param group_size: This many episodes of an env share a start state. Without it, a batch is one group.
@@ -58,8 +58,8 @@ class BaselineREINFORCE(REINFORCE):
     :param reward_to_go: False judges every step by the whole episode's return, G_0.
     :param stepwise: After a batch, update once for each step, in order, as the book's pseudocode does.
     :param natural_gradient: Precondition by the Fisher matrix and step to a fixed KL, in place of a learning rate.
-    :param target_kl: The mean KL divergence of a natural step, as a number or a schedule. By default it falls over each
-        call of ``learn``.
+    :param target_kl: The mean KL divergence of a natural step, as a number or a schedule. By default it falls towards the
+        end of each call of ``learn``.
     :param cg_max_steps: The conjugate-gradient iterations of a natural step.
     :param cg_damping: What a natural step adds to the Fisher matrix's diagonal.
     :param auto_scale: Learn alike in any units of observation, action and reward. By default on, unless the optimizer is SGD.
@@ -193,7 +193,7 @@ class BaselineREINFORCE(REINFORCE):
         first_kl, damping = NATURAL_STEP_FOR_TABLES if table else NATURAL_STEP
         # SB3's progress also counts earlier calls, so training in many short calls would only ever take short steps.
         share_left = self._current_progress_remaining / (self._first_progress or 1.0)
-        target_kl = first_kl * (LAST_KL_SHARE + (1 - LAST_KL_SHARE) * share_left)
+        target_kl = first_kl * float(np.interp(share_left, [0, REFINING_PART], [LAST_KL_SHARE, 1]))
         return super()._natural_defaults() | {"target_kl": target_kl, "cg_damping": damping}
 
     def _default_critic_effort(self, learner: Learner) -> tuple[int, float]:

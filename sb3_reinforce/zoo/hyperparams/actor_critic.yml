@@ -6,12 +6,10 @@ CartPole-v1:
   <<: *default
   learning_rate: lin_0.00015
 
-Acrobot-v1: &short
+Acrobot-v1:
   <<: *default
   n_timesteps: 60000
   learning_rate: 0.0003
-
-MountainCar-v0: *short
 
 Pendulum-v1:
   <<: *default
@@ -21,24 +19,6 @@ Pendulum-v1:
   learning_rate: 0.0001
   critic_learning_rate: 0.003
   policy_kwargs: "dict(activation_fn=nn.ReLU)"
-
-MountainCarContinuous-v0:
-  <<: *default
-  n_timesteps: 20000
-  use_sde: true
-  sde_sample_freq: 32
-  actor_lambda: 0.9
-  critic_lambda: 0.9
-  learning_rate: 0.00003
-  policy_kwargs: "dict(log_std_init=-1)"
-
-LunarLander-v3:
-  <<: *default
-  n_timesteps: 500000
-  n_envs: 8
-  learning_rate: 0.0005
-  gamma: 0.995
-  ent_coef: 0.001
 
 # The usual preprocessing; nothing here is tuned. AtariWrapper skips frames, so the game itself must not.
 atari:

@@ -12,7 +12,7 @@ Pendulum-v1: &natural
 
 MountainCar-v0:
   <<: *natural
-  n_timesteps: 300000
+  n_timesteps: 500000
   gamma: 0.99
 
 MountainCarContinuous-v0:
@@ -25,7 +25,7 @@ MountainCarContinuous-v0:
 
 LunarLander-v3:
   <<: *natural
-  n_timesteps: 500000
+  n_timesteps: 1000000
 
 Hopper-v5: &mujoco
   <<: *natural

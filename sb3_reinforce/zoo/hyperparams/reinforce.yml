@@ -8,18 +8,20 @@ Acrobot-v1: *default
 
 Pendulum-v1:
   <<: *default
-  n_timesteps: 300000
+  n_timesteps: 600000
   natural_gradient: true
+  target_kl: lin_0.02
   n_steps: 4000
   gamma: 0.97
 
 # Within the usual 200 steps every episode pays the same, which leaves nothing to learn from. Hence the longer limit.
 MountainCar-v0:
   <<: *default
-  n_timesteps: 300000
+  n_timesteps: 600000
   env_kwargs: {max_episode_steps: 5000}
   natural_gradient: true
-  n_steps: 1000
+  target_kl: lin_0.02
+  n_steps: 2000
   gamma: 0.999
 
 MountainCarContinuous-v0:
@@ -32,11 +34,9 @@ MountainCarContinuous-v0:
 
 LunarLander-v3:
   <<: *default
-  n_timesteps: 500000
-  n_episodes: 1
-  max_grad_norm: 0.5
-  learning_rate: 0.002
-  gamma: 0.99
+  n_timesteps: 1000000
+  n_steps: 2000
+  learning_rate: lin_0.005
 
 # The usual preprocessing; nothing here is tuned. AtariWrapper skips frames, so the game itself must not.
 atari:
