@@ -7,6 +7,8 @@ import torch as th
 from benchmarks import print_header, print_row
 from examples import tsp
 
+TOURS_PER_UPDATE = tsp.N_INSTANCES * tsp.GROUP_SIZE
+
 
 def plain_update(encoder, optimizer):
     """Each instance is encoded once, and the graph that was built while acting is the one that is differentiated."""
@@ -28,12 +30,11 @@ def plain_update(encoder, optimizer):
     optimizer.step()
 
 
-def tours_per_second(update, n_updates=20):
-    update()
+def tours_per_second(train, n_updates=20):
+    train(1)
     began = time.perf_counter()
-    for _ in range(n_updates):
-        update()
-    return n_updates * tsp.N_INSTANCES * tsp.GROUP_SIZE / (time.perf_counter() - began)
+    train(n_updates)
+    return n_updates * TOURS_PER_UPDATE / (time.perf_counter() - began)
 
 
 def main():
@@ -41,11 +42,11 @@ def main():
     optimizer = th.optim.Adam(encoder.parameters(), tsp.LEARNING_RATE)
     pointer = uncached.policy.features_extractor
     pointer.encoder = pointer.encoder.module
-    peer = tours_per_second(lambda: plain_update(encoder, optimizer))
+    peer = tours_per_second(lambda count: [plain_update(encoder, optimizer) for _ in range(count)])
     print_header("Training", "Tours per second", "x the plain loop")
     print_row("A plain PyTorch loop", f"{peer:,.0f}", "")
     for name, model, n_updates in (("With `CachedEncoder`", cached, 20), ("Without it", uncached, 1)):
-        rate = tours_per_second(lambda model=model: model.learn(1, reset_num_timesteps=False), n_updates)
+        rate = tours_per_second(lambda count, model=model: model.learn(total_episodes=count * TOURS_PER_UPDATE), n_updates)
         print_row(name, f"{rate:,.0f}", f"{rate / peer:.2f}")
 
 

@@ -26,7 +26,7 @@ CARTPOLES = {
 THREAD_RUNS = {
     "One CartPole": (BaselineREINFORCE, CARTPOLES["1"], {}, 60_000),
     "256 CartPoles": (BaselineREINFORCE, CARTPOLES["256, `gym.make_vec`"], {}, 1_000_000),
-    "Pendulum, natural gradient": (BaselineREINFORCE, lambda: "Pendulum-v1", dict(natural_gradient=True), 40_000),
+    "Pendulum, natural gradient": (BaselineREINFORCE, lambda: "Pendulum-v1", dict(natural_gradient=True), 45_000),
     "`ActorCritic`, 64 CartPoles": (ActorCritic, CARTPOLES["64, `make_vec_env`"], {}, 100_000),
 }
 

@@ -22,7 +22,7 @@ from sb3_reinforce.ranks import Ranks
 TARGET_DECAY = 0.9
 #: The critic's unit is at least this share of its mean prediction.
 FINEST_UNIT = 1e-4
-#: A step of the critic sees at least this many rows, if the batch has them.
+#: A batch is dealt out among the critic's steps only if that leaves this many rows for each.
 ROWS_PER_STEP = 256
 AUTO_RATE = 0.1
 AUTO_RATE_SAMPLE = 8
@@ -116,7 +116,7 @@ class Critic:
     def _full_steps(self, batch: Batch) -> Iterator[tuple[list[Any], float]]:
         """``n_epochs`` steps. Neighbouring rows say much the same, so those of a large batch are dealt out among them."""
         can_deal = self.standardise and not self.methods.recurrent
-        n_parts = min(round(self.n_epochs / self.share), len(batch) // ROWS_PER_STEP) if can_deal else 1
+        n_parts = round(min(self.n_epochs, len(batch) // ROWS_PER_STEP) / self.share) if can_deal else 1
         parts: list[list[Any]] = [batch.chunks(self.methods.recurrent)]
         if n_parts > 1:
             size = batch.chunk_rows

@@ -5,23 +5,18 @@ default: &default
   n_timesteps: 200000
   natural_gradient: true
 
-# Each of these takes no longer than PPO needs for a million steps.
 Hopper-v5: &mujoco
   <<: *default
-  n_timesteps: 4000000
-  n_steps: 4000
+  n_timesteps: 1000000
 
 Walker2d-v5: *mujoco
 
-HalfCheetah-v5:
-  <<: *mujoco
-  n_timesteps: 7000000
-  gamma: 0.99
+HalfCheetah-v5: *mujoco
 
 # The best stroke pays only over a whole episode, so each episode tries one perturbed linear policy.
 Swimmer-v5:
   <<: *mujoco
-  n_timesteps: 2500000
+  n_steps: 4000
   gamma: 0.9999
   gae_lambda: 1.0
   use_sde: true
@@ -29,7 +24,6 @@ Swimmer-v5:
 
 Ant-v5:
   <<: *mujoco
-  n_timesteps: 2300000
   gamma: 0.98
   gae_lambda: 0.9
   policy_kwargs: "dict(log_std_init=-1.5)"
