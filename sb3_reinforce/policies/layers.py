@@ -1,7 +1,7 @@
 """The layers through which a policy meets the env's units: those that read its observations or give its outputs."""
 
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor
 from torch import nn
 
+from sb3_reinforce.policies.cached_encoder import CachedEncoder
 from sb3_reinforce.policies.catalogue import overrides
 from sb3_reinforce.policies.linear import LinearPolicy
 from sb3_reinforce.policies.methods import PolicyMethods
@@ -47,7 +48,9 @@ def watch(
     methods: PolicyMethods, data: Steps, modules: Iterable[nn.Module], hook: Callable[..., Any], critic: bool = True
 ) -> list[th.Tensor]:
     """Run the actor, and the critic if asked, with a forward pre-hook on ``modules``. Returns their outputs."""
-    with methods.differentiating(), ExitStack() as hooks:  # without gradients, a CachedEncoder would skip its layers
+    # Without gradients, a CachedEncoder would skip its layers.
+    cached = any(isinstance(module, CachedEncoder) for module in methods.policy.modules())
+    with methods.differentiating() if cached else nullcontext(), ExitStack() as hooks:
         for module in modules:
             hooks.enter_context(module.register_forward_pre_hook(hook))
         return [methods.log_prob_and_entropy(data)[0], *([methods.values(data)] if critic else [])]
@@ -96,7 +99,8 @@ def first_layers(methods: PolicyMethods, critic: bool) -> dict[str, Layer]:
 def inputs_of(methods: PolicyMethods, layers: dict[str, Layer], steps: Steps, critic: bool) -> dict[str, np.ndarray]:
     """What each of ``layers`` is given for ``steps``: shape (rows, inputs)."""
     seen: dict[nn.Module, list[th.Tensor]] = {layer.module: [] for layer in layers.values()}
-    watch(methods, methods.to_torch(steps), seen, lambda module, inputs: seen[module].append(inputs[0].detach()), critic)
+    with th.no_grad():
+        watch(methods, methods.to_torch(steps), seen, lambda module, inputs: seen[module].append(inputs[0].detach()), critic)
     return {
         name: th.cat([part.reshape(-1, layer.weight.shape[1]) for part in seen[layer.module]]).cpu().numpy()
         for name, layer in layers.items()
