@@ -17,7 +17,8 @@ MountainCar-v0:
 
 MountainCarContinuous-v0:
   <<: *default
-  n_timesteps: 80000
+  n_timesteps: 250000
+  n_steps: 4000
   use_sde: true
   sde_sample_freq: 32
   gamma: 0.9999
