@@ -14,7 +14,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-from benchmarks import print_header, print_row
+from benchmarks import cost_of_solving, print_header, print_row
 from benchmarks.tasks import Catch
 from examples import cartpole, knapsack, short_corridor
 from sb3_reinforce import REINFORCE, ActorCritic, AllActionsPolicyGradient, BaselineREINFORCE
@@ -44,12 +44,7 @@ def reach(algorithm, env_id, score, budget, seeds, jobs, n_envs=1, settings=(), 
     """The runs, and the episodes, steps and seconds that each needed: infinite where the budget was not enough."""
     make = partial(make_model, algorithm, env_id, n_envs, dict(settings))
     runs = run_seeds(make, seeds, budget, n_jobs=jobs, progress_bar=False, stop_at=None if carry_on else score)
-    ends = [run.solved_at(score) for run in runs]
-    costs = [
-        (np.inf,) * 3 if end is None else (end + 1, run.steps[end], run.seconds[end])
-        for run, end in zip(runs, ends, strict=True)
-    ]
-    return runs, *np.transpose(costs)
+    return runs, *np.transpose([cost_of_solving(run, score) for run in runs])
 
 
 def scores(args):

@@ -12,7 +12,7 @@ import numpy as np
 import torch.distributed as dist
 from stable_baselines3.common.env_util import make_vec_env
 
-from benchmarks import THREAD_VARIABLES, print_header, print_row
+from benchmarks import THREAD_VARIABLES, cost_of_solving, print_header, print_row
 from sb3_reinforce import REINFORCE, ActorCritic, BaselineREINFORCE
 from sb3_reinforce.analysis import EpisodeRecorder, Run
 
@@ -31,11 +31,6 @@ THREAD_RUNS = {
 }
 
 
-def cost_of_solving(run, score):
-    """Steps and seconds."""
-    return (np.inf, np.inf) if (end := run.solved_at(score)) is None else (run.steps[end], run.seconds[end])
-
-
 def envs(seeds):
     print_header("Class", "CartPoles", "Solved", "Median steps", "Median seconds", "Over one env's")
     for algorithm in (REINFORCE, BaselineREINFORCE):
@@ -44,7 +39,7 @@ def envs(seeds):
             costs = []
             for seed in seeds:
                 algorithm("MlpPolicy", make_env(), seed=seed, device="cpu").learn(10**7, recorder := EpisodeRecorder(475))
-                costs.append(cost_of_solving(recorder.run, 475))
+                costs.append(cost_of_solving(recorder.run, 475)[1:])
             (steps, seconds), solved = np.median(costs, axis=0), f"{np.isfinite(costs)[:, 0].sum()} of {len(seeds)}"
             one_env = one_env or seconds
             print_row(algorithm.__name__, name, solved, f"{steps:,.0f}", f"{seconds:.2f}", f"{seconds / one_env:.2f}")
@@ -90,7 +85,7 @@ def one_rank(seeds):
         dist.all_gather_object(runs, [one.run.scores, one.run.steps, one.run.seconds])
         episodes = np.hstack(runs)
         if dist.get_rank() == 0:
-            cost = cost_of_solving(Run(*episodes[:, episodes[2].argsort()]), -100)
+            cost = cost_of_solving(Run(*episodes[:, episodes[2].argsort()]), -100)[1:]
             print(*cost, model.num_timesteps / episodes[2].max())
     dist.destroy_process_group()
 

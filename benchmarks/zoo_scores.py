@@ -13,7 +13,7 @@ from joblib import Parallel, delayed
 from matplotlib.figure import Figure
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from benchmarks import print_header, print_row
+from benchmarks import cost_of_solving, print_header, print_row
 from sb3_reinforce.analysis import EpisodeRecorder, Run, moving_average
 from sb3_reinforce.zoo.registration import Manager, register
 
@@ -41,7 +41,7 @@ def reached(runs: list[Run], env_id: str) -> str:
     """How many runs met Gymnasium's threshold for the env, and the median run's steps if it did."""
     if env_id in MUJOCO or (threshold := gym.spec(env_id).reward_threshold) is None:
         return ""
-    steps = [np.inf if (end := run.solved_at(threshold)) is None else run.steps[end] for run in runs]
+    steps = [cost_of_solving(run, threshold)[1] for run in runs]
     median = f", median {np.median(steps):,.0f} steps" if np.isfinite(np.median(steps)) else ""
     return f"{threshold:g}: {np.isfinite(steps).sum()} of {len(runs)}{median}"
 

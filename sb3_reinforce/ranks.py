@@ -1,11 +1,16 @@
 """The other processes of a data-parallel run. Alone, every operation returns its input."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch as th
 import torch.distributed as dist
+from numpy.typing import ArrayLike
+
+#: Up to this many are sent straight to every rank. That takes one round of messages, where an all-reduce takes several.
+FEW_VALUES = 2**16
 
 
 class Ranks:
@@ -40,26 +45,34 @@ class Ranks:
         """The sum over ranks, the same on each to the last bit."""
         if self.count == 1:
             return values
+        if values.size * self.count <= FEW_VALUES:
+            return self.each(values).sum(axis=0)
         tensor = th.tensor(values, device=self._exchange_device())
+        self._exchange(dist.all_reduce, tensor)
+        return tensor.cpu().numpy()
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        return values if self.count == 1 else self.sum(values) / self.count
+
+    def each(self, values: ArrayLike) -> np.ndarray:
+        """Every rank's ``values``, with a row for each rank."""
+        copies = np.array([values] * self.count)
+        if self.count == 1:
+            return copies
+        sent = th.tensor(copies, device=self._exchange_device())
+        self._exchange(dist.all_to_all_single, received := th.empty_like(sent), sent)
+        return received.cpu().numpy()
+
+    def _exchange(self, collective: Callable[..., Any], *tensors: th.Tensor) -> None:
         try:
-            # Kept, or gloo's thread may be the one to free the tensor, which aborts a process that is exiting.
-            Ranks._last_work = dist.all_reduce(tensor, async_op=True)
+            # Kept, or gloo's thread may be the one to free the tensors, which aborts a process that is exiting.
+            Ranks._last_work = collective(*tensors, async_op=True)
             Ranks._last_work.wait()
         except RuntimeError as error:
             raise RuntimeError(
                 f"Rank {self.index} lost contact with another rank, which died or did not answer within the process "
                 "group's timeout. Read that rank's output, then restart from the last checkpoint."
             ) from error
-        return tensor.cpu().numpy()
-
-    def mean(self, values: np.ndarray) -> np.ndarray:
-        return values if self.count == 1 else self.sum(values) / self.count
-
-    def each(self, *values: float) -> np.ndarray:
-        """Every rank's values: shape (ranks, values)."""
-        table = np.zeros((self.count, len(values)))
-        table[self.index] = values
-        return self.sum(table)
 
     def from_first(self, value: Any) -> Any:
         """Rank 0's value."""

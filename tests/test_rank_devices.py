@@ -5,7 +5,7 @@ import pytest
 import torch as th
 import torch.distributed as dist
 
-from sb3_reinforce.ranks import Ranks
+from sb3_reinforce.ranks import FEW_VALUES, Ranks
 
 
 @pytest.fixture
@@ -34,9 +34,11 @@ def test_a_rank_takes_its_own_gpu_unless_the_script_chose_one(current, asked, be
 def test_ranks_exchange_on_a_device_that_the_group_takes(current, monkeypatch, config, expected):
     used = []
     monkeypatch.setattr(dist, "get_backend_config", lambda: config)
-    monkeypatch.setattr(dist, "all_reduce", lambda tensor, async_op: th.futures.collect_all([]))
+    for collective in ("all_reduce", "all_to_all_single"):
+        monkeypatch.setattr(dist, collective, lambda *tensors, async_op: th.futures.collect_all([]))
     monkeypatch.setattr(dist, "broadcast_object_list", lambda box, src, device: used.append(device))
     monkeypatch.setattr(th, "tensor", lambda values, device: used.append(device) or th.from_numpy(values))
     Ranks().sum(np.ones(2))
+    Ranks().sum(np.ones(FEW_VALUES))
     Ranks().from_first("anything")
-    assert used == [th.device(expected)] * 2
+    assert used == [th.device(expected)] * 3

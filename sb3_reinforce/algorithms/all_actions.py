@@ -15,7 +15,7 @@ from sb3_reinforce.algorithms.monte_carlo import foreign_buffer
 from sb3_reinforce.algorithms.reinforce import REINFORCE
 from sb3_reinforce.estimators.baselines import Baseline
 from sb3_reinforce.estimators.batch import Batch, Samples
-from sb3_reinforce.estimators.critic import ActionValues, fit_report
+from sb3_reinforce.estimators.critic import ActionValues
 from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer, RewardHook
 
 ACTOR_RATE_FACTOR = 1 / 4
@@ -111,12 +111,6 @@ class AllActionsPolicyGradient(REINFORCE):
         probabilities = self._learner.loss_methods.probabilities(data)  # type: ignore[arg-type]
         bonus = self.ent_coef * self.log_prob_and_entropy(data)[1].sum() if self.ent_coef else 0.0
         return -(data.advantages * probabilities).sum() - bonus
-
-    def update_baseline(self, batch: Batch) -> None:
-        """Regress q(S_t, A_t) on ``batch.returns``."""
-        if hasattr(batch, "values"):
-            self._report |= fit_report(batch.values, batch.returns)
-        self._baseline.fit(batch, batch.returns)
 
     def _resolve_baseline(self) -> Baseline:
         return ActionValues(self._critic)

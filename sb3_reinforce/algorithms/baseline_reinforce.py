@@ -14,7 +14,7 @@ from sb3_reinforce.algorithms.reinforce import REINFORCE
 from sb3_reinforce.estimators.baselines import Baseline, ConstantBaseline, GreedyBaseline, LeaveOneOutBaseline
 from sb3_reinforce.estimators.batch import Batch
 from sb3_reinforce.estimators.clocks import shows_clock
-from sb3_reinforce.estimators.critic import StepwiseValueBaseline, ValueBaseline, fit_report
+from sb3_reinforce.estimators.critic import StepwiseValueBaseline, ValueBaseline
 from sb3_reinforce.estimators.returns import discounted_returns, lambda_returns
 from sb3_reinforce.policies.steps import all_finite
 from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer, RewardHook
@@ -167,12 +167,6 @@ class BaselineREINFORCE(REINFORCE):
             flaw = f"shape {values.shape}" if all_finite(values) else "a NaN or infinity, which would make the gradient NaN"
             raise ValueError(f"The baseline must give {len(batch)} finite values, one per step. It gave {flaw}.")
         return values
-
-    def update_baseline(self, batch: Batch) -> None:
-        """Let the baseline learn from ``batch.returns``."""
-        if hasattr(batch, "values"):
-            self._report |= fit_report(batch.values, batch.returns)
-        self._baseline.fit(batch, batch.returns)
 
     def _resolve_baseline(self) -> Baseline:
         match self.baseline:

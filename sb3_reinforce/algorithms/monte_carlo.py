@@ -104,7 +104,7 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
                 rollout_buffer.reset()
             # Every rank reports here whatever happened to it, so that none is left waiting.
             n_episodes = len(rollout_buffer.get().groups) if outcome == FINISHED else 0
-            steps, episodes, outcomes = self._ranks.each(self.num_timesteps - before, n_episodes, outcome).T
+            steps, episodes, outcomes = self._ranks.each([self.num_timesteps - before, n_episodes, outcome]).T
         self._batch_steps = int(steps.sum())
         self.num_timesteps, self._episode_num = before + self._batch_steps, self._episode_num + int(episodes.sum())
         if outcomes.max() == FAILED:

@@ -13,6 +13,7 @@ from sb3_reinforce.algorithms import arguments as check
 from sb3_reinforce.algorithms.learner import Learner, stored_gradient
 from sb3_reinforce.algorithms.monte_carlo import MonteCarloAlgorithm, foreign_buffer
 from sb3_reinforce.estimators.batch import Batch, Samples
+from sb3_reinforce.estimators.critic import fit_report
 from sb3_reinforce.estimators.networks import pieces_of
 from sb3_reinforce.estimators.returns import discounted_returns
 from sb3_reinforce.estimators.step_rules import natural_step, optimizer_steps
@@ -27,9 +28,8 @@ MAX_KL_WITHOUT_EVIDENCE = 1e-6
 NATURAL_DEFAULTS = {"target_kl": 0.01, "cg_max_steps": 10, "cg_damping": 0.1}
 NATURAL_BATCH_STEPS = 2048
 NATURAL_CRITIC_LEARNING_RATE = 3e-3
-# The KL of a step, and the Fisher matrix of a natural one, are measured on at most this many steps.
-KL_ROWS = 256
-FISHER_ROWS = 4096
+# A step's KL is measured on at most this many steps: if it is only logged, if it is bounded, and for a natural step.
+LOGGED_KL_ROWS, KL_ROWS, FISHER_ROWS = 32, 256, 4096
 # A stepwise update takes hundreds of optimizer steps on each batch.
 STEPWISE_LEARNING_RATES = (1e-4, 1e-3)
 
@@ -156,12 +156,14 @@ class REINFORCE(MonteCarloAlgorithm):
 
     def update_policy(self, batch: Batch) -> None:
         """Standardise ``batch.advantages``, differentiate ``policy_loss``, and take one step. It may be called repeatedly."""
-        learner, advantages = self._learner, self._standardised_advantages(batch)
-        sample = batch.sample(FISHER_ROWS if self.natural_gradient else KL_ROWS, learner.methods.recurrent)
+        learner, advantages, max_kl = self._learner, self._standardised_advantages(batch), self._max_kl(batch)
+        n_rows = FISHER_ROWS if self.natural_gradient else KL_ROWS if max_kl else LOGGED_KL_ROWS
+        sample = batch.sample(n_rows, learner.methods.recurrent)
         divergence = learner.divergence(sample, self._ranks)
         self._report["entropy_loss"] = -divergence.entropy()
         self._report["policy_loss"] = self._backpropagate(learner, batch, advantages)
-        weights = learner.actor_weights if self.natural_gradient else learner.weights_with_gradient(self._ranks)
+        only_actor = self.natural_gradient or self._has_stock_loss()
+        weights = learner.actor_weights if only_actor else learner.weights_with_gradient(self._ranks)
         weights.units = learner.scaling.units(weights.parameters, self.running_statistics)
         gradient = self._gradient(batch, weights.parameters)
         if self.natural_gradient:
@@ -169,10 +171,13 @@ class REINFORCE(MonteCarloAlgorithm):
             self._report |= natural_step(weights, gradient, divergence, self._rate_now(target_kl), int(iterations), damping)
         else:
             gradients = self._stepwise_gradients(batch, advantages, weights.parameters) if self.stepwise else [gradient]
-            self._report |= optimizer_steps(weights, gradients, divergence, self.max_grad_norm, self._max_kl(batch))
+            self._report |= optimizer_steps(weights, gradients, divergence, self.max_grad_norm, max_kl)
 
     def update_baseline(self, batch: Batch) -> None:
-        """Let the baseline learn from ``batch.returns``. ``REINFORCE`` has none."""
+        """Let the baseline learn from ``batch.returns``. That of ``REINFORCE`` is the constant 0."""
+        if hasattr(batch, "values"):
+            self._report |= fit_report(batch.values, batch.returns)
+        self._baseline.fit(batch, batch.returns)
 
     def estimate_gradient(self, fit_baseline: bool = False) -> dict[str, np.ndarray]:
         """Play one batch and return the uphill gradient that ``update_policy`` would follow, by the name of each weight.
@@ -263,7 +268,7 @@ class REINFORCE(MonteCarloAlgorithm):
     def _extreme_outcomes(self, batch: Batch) -> tuple[float, float]:
         """The lowest and the highest discounted sum of an episode's rewards, over all ranks."""
         outcomes = np.add.reduceat(batch.rewards * self.gamma**batch.timesteps, batch.first_steps)
-        table = self._ranks.each(outcomes.min(), outcomes.max())
+        table = self._ranks.each([outcomes.min(), outcomes.max()])
         return table.min().item(), table.max().item()
 
     def _after_update(self) -> None:

@@ -127,7 +127,7 @@ class Scaling:
         """:param n_episodes: How many episodes began in the steps that the sample is from."""
         if not self.first_layers:
             return
-        statistics["episodes measured"] = statistics.get("episodes measured", 0) + ranks.sum(np.array([n_episodes])).item()
+        statistics["episodes measured"] = statistics.get("episodes measured", 0) + n_episodes * ranks.count
         lone = statistics["episodes measured"] <= 1
         for steps in sample:
             previous: Any = None
@@ -138,8 +138,11 @@ class Scaling:
                     moments = self._moments(statistics, name) or InputMoments(*np.zeros((5, rows.shape[1])))
                     previous = rows, statistics.get(key), centred, _joined(moments, rows, centred, n_envs, lone)
                 statistics[key] = previous[3]
-        for key in [f"inputs of {name}" for name in self.first_layers if ranks.count > 1]:
-            statistics[key] = np.array(InputMoments(*statistics[key]).over(ranks))
+        if ranks.count > 1:
+            keys = [f"inputs of {name}" for name in self.first_layers]
+            pooled = np.array(InputMoments.pooled(ranks.each(np.hstack([statistics[key] for key in keys]))))
+            edges = np.cumsum([statistics[key].shape[1] for key in keys[:-1]], dtype=int)
+            statistics.update(zip(keys, np.hsplit(pooled, edges), strict=True))
 
     def _inputs(self, steps: Steps) -> dict[str, np.ndarray]:
         quick: list[Any] = [getattr(network, "network", network) for network in self._networks.values()]

@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_reinforce.ranks import Ranks
-
 #: A reward or a return counts as at most this many times the size of those before it.
 OUTLIER = 20
 #: The same for an input. It must be above RARE_FEATURE_SIZE.
@@ -76,9 +74,11 @@ class InputMoments(NamedTuple):
             waits |= centre**2 > LEVEL**2 * second
         return InputMoments(centre, second, fourth, np.maximum(self.settled, ~waits), count)
 
-    def over(self, ranks: Ranks) -> "InputMoments":
-        mean = InputMoments(*ranks.mean(np.array(self)))
-        return mean._replace(second=mean.second + ranks.mean((self.centre - mean.centre) ** 2), settled=np.floor(mean.settled))
+    @staticmethod
+    def pooled(tables: np.ndarray) -> "InputMoments":
+        """From one table of moments for each rank."""
+        mean = InputMoments(*tables.mean(axis=0))
+        return mean._replace(second=mean.second + tables[:, 0].var(axis=0), settled=np.floor(mean.settled))
 
 
 def _typical_sizes(deviations: np.ndarray) -> np.ndarray:

@@ -68,7 +68,9 @@ class Weights:
         return norm
 
     def _descend(self, gradient: np.ndarray, factor: float) -> None:
-        self.optimizer.zero_grad()  # so that it skips the other parameters
+        for group in self.optimizer.param_groups:  # so that it skips the others; zero_grad() takes a third of a step's time
+            for parameter in group["params"]:
+                parameter.grad = None
         gradient *= factor
         for parameter, piece in zip(self.parameters, pieces_of(gradient, self.parameters), strict=True):
             parameter.grad = piece.to(parameter.dtype)

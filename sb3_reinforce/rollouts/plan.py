@@ -9,7 +9,7 @@ from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
 
 from sb3_reinforce.estimators.baselines import Baseline
 
-#: The default ``n_steps`` is this total, shared among the envs of all ranks.
+#: The default ``n_steps`` is this total, shared among the envs. No rank plays less, or exchanges would take most of its time.
 DEFAULT_BATCH_STEPS = 512
 #: With groups, the default ``n_episodes`` gives at least this many episodes over all envs.
 DEFAULT_BATCH_EPISODES = 8
@@ -71,7 +71,7 @@ class Plan:
     def steps_per_env(self) -> int | None:
         if self.episodes_per_env:
             return None
-        return self.n_steps or math.ceil(self.default_steps / (self.n_envs * self.n_ranks))
+        return self.n_steps or math.ceil(max(self.default_steps / self.n_ranks, DEFAULT_BATCH_STEPS) / self.n_envs)
 
     @property
     def nominal_size(self) -> int:
