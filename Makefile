@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # pip's usual torch for Linux brings gigabytes of CUDA. For the small CPU build, see CONTRIBUTING.md.
 TORCH := $(shell grep '^torch' requirements-dev.txt)
 
-.PHONY: demo test lint test-oldest test-install
+.PHONY: demo test lint test-gpu test-oldest test-install
 
 demo: $(VENV)/demo-ready
 	$(BIN)/python examples/cartpole.py
@@ -16,6 +16,9 @@ lint: $(VENV)/dev-ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+test-gpu: $(VENV)/dev-ready
+	$(BIN)/python -m pytest -q --gpu tests/test_gpu.py
 
 # The core tests, on the oldest versions that pyproject.toml allows. torch is not lowered: each build takes gigabytes.
 test-oldest:

@@ -220,7 +220,7 @@ def training(args):
         if args.only not in f"{case.name} {case.algorithms[0].__name__}":
             continue
         with tempfile.TemporaryDirectory() as folder:
-            common = dict(seed=0, device="cpu", tensorboard_log=folder if case.logged else None)
+            common = dict(seed=0, device=args.device, tensorboard_log=folder if case.logged else None)
             callbacks = [CheckpointCallback(10**9, folder), StopTrainingOnMaxEpisodes(10**9)] if case.logged else []
             peer, _ = training_rates(case.make_peer(**common), args.seconds, callbacks)
             tianshou, bare = tianshou_rate(case, args.tianshou_python, args.seconds), bare_rate(case)
@@ -259,6 +259,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run the training rows whose case or first class contains this")
     parser.add_argument("--seconds", type=float, default=1.5, help="about how long to time each row")
+    parser.add_argument("--device", default="cpu", help="for the training rows, ours and SB3's")
     parser.add_argument("--tianshou-python", help="the interpreter of an environment that has Tianshou 2")
     args = parser.parse_args()
     training(args)

@@ -14,7 +14,7 @@ from benchmarks.tasks import Inventory
 from sb3_reinforce import BaselineREINFORCE
 from sb3_reinforce.analysis import EpisodeRecorder
 
-FIRST_SEED = 20
+FIRST_SEED = 30
 TAXI = next(name for name in gym.registry if name.startswith("Taxi"))
 #: Each task's steps, and its number of seeds.
 TASKS = {

@@ -86,6 +86,7 @@ def train(n_steps, sticky, seed):
         gamma=0.99,
         gae_lambda=0.9,
         n_critic_epochs=3,
+        normalize_advantage=True,
         target_kl=lambda progress_left: 0.005 + 0.02 * progress_left,
         cg_damping=0.3,
         policy_kwargs=dict(net_arch=[64], activation_fn=nn.ReLU),

@@ -11,7 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_reinforce import BaselineREINFORCE
 from sb3_reinforce.estimators.returns import lambda_returns
-from tests.helpers import THREE_CHOICES, VECTOR, MaskedWander, Tape, episodes_of, randomise, textbook, wander
+from tests.helpers import THREE_CHOICES, TWO_FORCES, VECTOR, MaskedWander, Tape, episodes_of, randomise, textbook, wander
 
 
 @given(st.lists(st.integers(1, 6), min_size=1, max_size=4), st.floats(0, 1), st.floats(0, 1), st.integers(0, 2**31))
@@ -83,22 +83,44 @@ class Divergences(BaseCallback):
 
     def _on_rollout_start(self):
         if self.before is not None:
-            self.kls.append(th.distributions.kl_divergence(self.before, self._pi()).mean().item())
+            self.kls.append(th.distributions.kl_divergence(self.before, self._pi()).sum().item() / len(self.observations))
             self.before = None
 
     _on_training_end = _on_rollout_start
 
 
-@pytest.mark.parametrize(("space", "first"), [(VECTOR, 0.025), (spaces.Discrete(4), 0.01)])
+@pytest.mark.parametrize(
+    ("space", "actions", "first"),
+    [(VECTOR, TWO_FORCES, 0.025), (VECTOR, THREE_CHOICES, 0.01), (spaces.Discrete(4), TWO_FORCES, 0.01)],
+)
 @pytest.mark.parametrize("budget", [dict(total_timesteps=2000), dict(total_episodes=400)])
-def test_the_default_natural_step_shortens_at_the_end_of_each_call_of_learn(space, first, budget):
-    env = wander(observation_space=space, end_chance=0)  # every batch has exactly 40 episodes and 200 steps
+def test_the_default_natural_step_shortens_at_the_end_of_each_call_of_learn(space, actions, first, budget):
+    env = wander(
+        observation_space=space, action_space=actions, end_chance=0
+    )  # every batch has exactly 40 episodes and 200 steps
     model, seen = BaselineREINFORCE("MlpPolicy", env, natural_gradient=True, n_steps=200, seed=0), Divergences()
     model.reward_hook = lambda episode: np.random.normal(size=5)  # so that the policy never becomes certain
     for _ in range(2):
         model.learn(**budget, callback=seen, reset_num_timesteps=False)
     shares = [1] * 8 + [0.08 + 0.92 * 2 / 3, 0.08 + 0.92 / 3]
     np.testing.assert_allclose(np.array(seen.kls) / first, shares * 2, rtol=0.3)
+
+
+@pytest.mark.parametrize(
+    ("actions", "given", "last"), [(TWO_FORCES, None, 0.85), (TWO_FORCES, 0.97, 0.97), (THREE_CHOICES, None, 0.97)]
+)
+def test_only_the_default_lambda_for_a_box_falls_at_the_end_of_each_call_of_learn(actions, given, last):
+    class Recording(BaselineREINFORCE):
+        def compute_returns(self, batch):
+            used.append(self.gae_lambda)
+            return super().compute_returns(batch)
+
+    used, env = [], wander(action_space=actions, end_chance=0)
+    model = Recording("LinearPolicy", env, natural_gradient=True, gae_lambda=given, n_steps=10)
+    model.learn(80).learn(80, reset_num_timesteps=False)
+    model.gae_lambda = 0.5
+    model.learn(80)
+    assert used == ([0.97] * 6 + [last] * 2) * 2 + [0.5] * 8
 
 
 @pytest.mark.parametrize(("n_steps", "critic_steps"), [(500, 3), (5200, 5), (20_000, 16)])

@@ -64,8 +64,8 @@ REFUSED = [
 ]
 
 
-def build(algorithm, *names):
-    settings = {key: value for name in names for key, value in OPTIONS[name].items()}
+def build(algorithm, *names, **settings):
+    settings |= {key: value for name in names for key, value in OPTIONS[name].items()}
     env, policy_kwargs = (
         {key.removeprefix(prefix): settings.pop(key) for key in list(settings) if key.startswith(prefix)}
         for prefix in ("env.", "policy.")

@@ -185,17 +185,6 @@ def test_auto_keeps_small_stock_networks_off_an_accelerator(monkeypatch):
     assert device_of("MlpPolicy", "meta") == device_of("CnnPolicy", observation_space=IMAGE) == "meta"
 
 
-@pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(("policy", "space"), [("MlpPolicy", VECTOR), ("CnnPolicy", IMAGE), ("MlpLstmPolicy", VECTOR)])
-def test_a_gpu_makes_the_cpus_update(policy, space):
-    sgd = dict(policy_kwargs=dict(optimizer_class=th.optim.SGD), learning_rate=0.1)
-    on_cpu, on_gpu = (
-        quick(BaselineREINFORCE, policy, wander(observation_space=space), device=d, **sgd) for d in ("cpu", "cuda")
-    )
-    on_gpu.policy.load_state_dict(on_cpu.policy.state_dict())
-    np.testing.assert_allclose(weights(on_gpu.learn(1)), weights(on_cpu.learn(1)), atol=1e-3)
-
-
 def test_online_learning_follows_weights_that_a_callback_replaces_or_freezes():
     def meddle(*_):
         if model.num_timesteps == 10:

@@ -59,6 +59,8 @@ def test_every_packaged_setting_builds_and_learns(zoo, name):
             continue
         # MuJoCo and Box2D are not development requirements, so each entry is tried on a classic task of its kind.
         stand_in = "Pendulum-v1" if env.endswith("-v5") or env.startswith(("Pendulum", "MountainCarCont")) else "CartPole-v1"
+        if env.endswith("-v5"):
+            settings.pop("env_kwargs", None)
         Path("one.yml").write_text(yaml.safe_dump({"default": settings}))
         assert "Saving to" in zoo(f"train --algo {algo} --env {stand_in} -n 10 --seed 0 --eval-freq -1 -conf one.yml")
 

@@ -15,6 +15,7 @@ from sb3_reinforce.estimators.baselines import Baseline, ConstantBaseline, Greed
 from sb3_reinforce.estimators.batch import Batch
 from sb3_reinforce.estimators.clocks import shows_clock
 from sb3_reinforce.estimators.critic import StepwiseValueBaseline, ValueBaseline
+from sb3_reinforce.estimators.normalization import LocalNormalizer, Normalizer
 from sb3_reinforce.estimators.returns import discounted_returns, lambda_returns
 from sb3_reinforce.policies.steps import all_finite
 from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer, RewardHook
@@ -24,15 +25,20 @@ N_CRITIC_EPOCHS = 3
 LARGE_CRITIC_WEIGHTS, LARGE_CRITIC_SHARE = 1_000_000, 1 / 4
 CRITIC_STEP_ROWS, MAX_CRITIC_STEPS = 1024, 16
 # Natural steps are few and long, so the critic must do more to keep up.
-NATURAL_N_CRITIC_EPOCHS = 8
+NATURAL_N_CRITIC_EPOCHS = 4
 CRITIC_MINIBATCH_SIZE = 128
 NATURAL_GAMMA = 0.995
 NATURAL_GAE_LAMBDA = 0.97
-#: The first target_kl, and cg_damping. Discrete observations make the first layer a table whose entries are each seen
-#: rarely: damping would hold them still, and a long step would settle them on too little evidence.
-NATURAL_STEP, NATURAL_STEP_FOR_TABLES = (0.025, 0.3), (0.01, 0.03)
+# The first target_kl, and cg_damping.
+STEP_FOR_BOXES = 0.025, 0.3
+#: A soft-max that is driven to certainty in states that it rarely meets never explores them again.
+STEP_FOR_CHOICES = 0.01, 2.0
+#: Discrete observations make the first layer a table whose entries are each seen rarely. Damping would hold them still.
+STEP_FOR_TABLES = 0.01, 0.03
 #: Long steps find a good policy and short ones refine it: over this last part of learn(), target_kl falls to this share.
 REFINING_PART, LAST_KL_SHARE = 0.3, 0.08
+#: By then noise holds a ``Box``'s actions back more than the critic's errors do.
+REFINING_GAE_LAMBDA = 0.85
 
 
 class BaselineREINFORCE(REINFORCE):
@@ -44,8 +50,9 @@ class BaselineREINFORCE(REINFORCE):
     :param baseline: ``"value"``, a learned critic; a number; ``"leave_one_out"``; ``"greedy"``; or your own ``Baseline``.
     :param critic_learning_rate: A number, a schedule, or ``"auto"`` for 0.1 / E[|grad v|^2].
     :param n_critic_epochs: The critic's optimizer steps on each batch, or its passes if it is fitted in minibatches.
-        By default about 3, and 8 with the natural gradient.
-    :param gae_lambda: Below 1, use lambda-returns, as SB3's GAE does. By default 1, and 0.97 with the natural gradient.
+        By default about 3, and 4 with the natural gradient.
+    :param gae_lambda: Below 1, use lambda-returns, as SB3's GAE does. By default 1. With the natural gradient it
+        is 0.97, and for ``Box`` actions 0.85 towards the end of each call of ``learn``.
     :param bootstrap_truncated: At a time limit, let the critic stand in for the missing tail. By default if gamma < 1
         and the observation does not show the time.
     :param group_size: This many episodes of an env share a start state. Without it, a batch is one group.
@@ -53,7 +60,8 @@ class BaselineREINFORCE(REINFORCE):
         or 2,048 with the natural gradient.
     :param n_episodes: In place of ``n_steps``: exactly this many episodes for each env and update.
     :param gamma: The discount factor. By default 0.99, and 0.995 with the natural gradient.
-    :param normalize_advantage: True standardises against earlier batches. ``"batch"`` and ``"group"`` add bias.
+    :param normalize_advantage: True standardises against earlier batches. ``"batch"``, ``"group"`` and ``"local"`` add
+        bias. By default True, and ``"local"`` with the natural gradient and lambda-returns.
     :param discount_gradient: Multiply step t's gradient by gamma^t, as Sutton and Barto do.
     :param reward_to_go: False judges every step by the whole episode's return, G_0.
     :param stepwise: After a batch, update once for each step, in order, as the book's pseudocode does.
@@ -84,6 +92,9 @@ class BaselineREINFORCE(REINFORCE):
 
     algorithm: ClassVar[str] = "BaselineREINFORCE"
     _has_critic: ClassVar[bool] = True
+    _normalizations: ClassVar[tuple[bool | str, ...]] = (*REINFORCE._normalizations, "local")
+    #: What we last set ``gae_lambda`` to. While it is still that, it is ours to change.
+    _default_lambda: float | None = None
 
     def __init__(
         self,
@@ -100,7 +111,7 @@ class BaselineREINFORCE(REINFORCE):
         n_steps: int | None = None,
         n_episodes: int | None = None,
         gamma: float | None = None,
-        normalize_advantage: bool | str = True,
+        normalize_advantage: bool | str | None = None,
         discount_gradient: bool = False,
         reward_to_go: bool = True,
         stepwise: bool = False,
@@ -182,13 +193,27 @@ class BaselineREINFORCE(REINFORCE):
         check.require(self, "baseline", valid, "'value', 'leave_one_out', 'greedy', a number or a Baseline object")
         return ConstantBaseline(float(self.baseline))
 
+    def _normalizer(self) -> Normalizer:
+        if self.normalize_advantage == "local":
+            return LocalNormalizer(self.running_statistics, self._ranks, self.gamma, self.gae_lambda)
+        return super()._normalizer()
+
+    def _share_left(self) -> float:
+        """Of this call of ``learn``. SB3's progress also counts earlier calls, so many short ones would only ever refine."""
+        return self._current_progress_remaining / (self._first_progress or 1.0)
+
     def _natural_defaults(self) -> dict[str, Any]:
-        table = isinstance(self.observation_space, spaces.Discrete | spaces.MultiDiscrete)
-        first_kl, damping = NATURAL_STEP_FOR_TABLES if table else NATURAL_STEP
-        # SB3's progress also counts earlier calls, so training in many short calls would only ever take short steps.
-        share_left = self._current_progress_remaining / (self._first_progress or 1.0)
-        target_kl = first_kl * float(np.interp(share_left, [0, REFINING_PART], [LAST_KL_SHARE, 1]))
+        first_kl, damping = STEP_FOR_BOXES if isinstance(self.action_space, spaces.Box) else STEP_FOR_CHOICES
+        if isinstance(self.observation_space, spaces.Discrete | spaces.MultiDiscrete):
+            first_kl, damping = STEP_FOR_TABLES
+        target_kl = first_kl * float(np.interp(self._share_left(), [0, REFINING_PART], [LAST_KL_SHARE, 1]))
         return super()._natural_defaults() | {"target_kl": target_kl, "cg_damping": damping}
+
+    def _before_update(self) -> None:
+        if self.gae_lambda == self._default_lambda:
+            refining = isinstance(self.action_space, spaces.Box) and self._share_left() < REFINING_PART
+            self.gae_lambda = self._default_lambda = REFINING_GAE_LAMBDA if refining else NATURAL_GAE_LAMBDA
+        super()._before_update()
 
     def _default_critic_effort(self, learner: Learner) -> tuple[int, float]:
         if self.natural_gradient:
@@ -207,12 +232,20 @@ class BaselineREINFORCE(REINFORCE):
     def _check_arguments(self) -> None:
         can_bootstrap = self._baseline.estimates_values and self.reward_to_go and not self.stepwise
         if self.gae_lambda is None:
-            self.gae_lambda = NATURAL_GAE_LAMBDA if self.natural_gradient and can_bootstrap else 1.0
+            self._default_lambda = NATURAL_GAE_LAMBDA if self.natural_gradient and can_bootstrap else None
+            self.gae_lambda = self._default_lambda or 1.0
         check.require_fraction(self, "gae_lambda")
         check.refuse_if(
             self.gae_lambda < 1 and not can_bootstrap,
             "Lambda-returns need a critic of the reward to go that stays fixed over a batch. "
             "Delete gae_lambda, or use baseline='value' without stepwise and reward_to_go=False.",
+        )
+        if self.normalize_advantage is None:
+            self.normalize_advantage = "local" if self.natural_gradient and self.gae_lambda < 1 else True
+        check.refuse_if(
+            self.normalize_advantage == "local" and not can_bootstrap,
+            "normalize_advantage='local' needs a critic of the reward to go that stays fixed over a batch. "
+            "Pass normalize_advantage=True, or use baseline='value' without stepwise and reward_to_go=False.",
         )
         check.require_count(self, "n_critic_epochs", "group_size", optional=True)
         check.require(self, "bootstrap_truncated", self.bootstrap_truncated in (None, True, False), "True, False or None")

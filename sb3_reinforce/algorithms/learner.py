@@ -59,7 +59,7 @@ class Learner:
         self._trainable = [parameter.requires_grad for parameter in self._parameters]
         self._buffers = list(policy.buffers())
         few = sum(parameter.numel() for parameter in self.actor.parameters) < FEW_WEIGHTS
-        self._small = few and not any(isinstance(module, REUSING_MODULES) for module in policy.modules())
+        self.is_small = few and not any(isinstance(module, REUSING_MODULES) for module in policy.modules())
         #: What the stock losses call.
         self.loss_methods = methods
         if isinstance(quick, NumpyNetwork) and isinstance(quick.features, OneHotFeatures):
@@ -84,11 +84,11 @@ class Learner:
 
     def threads(self) -> AbstractContextManager[None]:
         """Enter this around work on the networks. The env and callbacks keep the process's threads."""
-        return OneThread() if self._small else nullcontext()
+        return OneThread() if self.is_small else nullcontext()
 
     def with_threads(self, function: Callable[..., Any], n_rows: int) -> Callable[..., Any]:
         """The same for a function that is called at every step."""
-        return on_one_thread(function) if self._small and n_rows >= MANY_ROWS else function
+        return on_one_thread(function) if self.is_small and n_rows >= MANY_ROWS else function
 
     @property
     def looks_up_observations(self) -> bool:

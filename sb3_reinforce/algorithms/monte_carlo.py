@@ -38,7 +38,6 @@ MAX_RATE_GROWTH = 4
 MAX_CRITIC_RATE_GROWTH = 2
 #: The inputs are measured on this share of a batch's steps, within these limits.
 MEASURED_SHARE, MEASURED_ROWS = 0.25, (256, 2048)
-NORMALIZATIONS = (True, False, "batch", "group")
 FINISHED, STOPPED, FAILED = range(3)
 
 Self = TypeVar("Self", bound="MonteCarloAlgorithm")
@@ -54,6 +53,7 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
     rollout_buffer: MonteCarloRolloutBuffer  # type: ignore[assignment]
     group_size: int | None = None
     n_critic_epochs: int | None = None
+    _normalizations: ClassVar[tuple[bool | str, ...]] = (True, False, "batch", "group")
     _warned_of_few_updates = False
     #: The steps of the last batch, over all ranks.
     _batch_steps = 0
@@ -231,9 +231,8 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         check.require_count(self, "_n_steps", "n_episodes", optional=True)
         check.require_positive(self, "episode_step_limit", "buffer_memory_limit")
         check.require_fraction(self, "gamma")
-        check.require(
-            self, "normalize_advantage", self.normalize_advantage in NORMALIZATIONS, "True, False, 'batch' or 'group'"
-        )
+        choices = self._normalizations
+        check.require(self, "normalize_advantage", self.normalize_advantage in choices, " or ".join(map(repr, choices)))
         check.require(self, "reward_hook", self.reward_hook is None or callable(self.reward_hook), "a function of an Episode")
         fits = not foreign_buffer(self.rollout_buffer_class)
         check.require(self, "rollout_buffer_class", fits, "a subclass of MonteCarloRolloutBuffer")

@@ -28,8 +28,11 @@ MAX_KL_WITHOUT_EVIDENCE = 1e-6
 NATURAL_DEFAULTS = {"target_kl": 0.01, "cg_max_steps": 10, "cg_damping": 0.1}
 NATURAL_BATCH_STEPS = 2048
 NATURAL_CRITIC_LEARNING_RATE = 3e-3
-# A step's KL is measured on at most this many steps: if it is only logged, if it is bounded, and for a natural step.
-LOGGED_KL_ROWS, KL_ROWS, FISHER_ROWS = 32, 256, 4096
+# The KL of a step, and the Fisher matrix of a natural one, are measured on at most this many steps.
+KL_ROWS = 256
+FISHER_ROWS = 4096
+#: A large network is spared most of that where the KL is only logged.
+LOGGED_KL_ROWS = 32
 # A stepwise update takes hundreds of optimizer steps on each batch.
 STEPWISE_LEARNING_RATES = (1e-4, 1e-3)
 
@@ -157,7 +160,7 @@ class REINFORCE(MonteCarloAlgorithm):
     def update_policy(self, batch: Batch) -> None:
         """Standardise ``batch.advantages``, differentiate ``policy_loss``, and take one step. It may be called repeatedly."""
         learner, advantages, max_kl = self._learner, self._standardised_advantages(batch), self._max_kl(batch)
-        n_rows = FISHER_ROWS if self.natural_gradient else KL_ROWS if max_kl else LOGGED_KL_ROWS
+        n_rows = FISHER_ROWS if self.natural_gradient else KL_ROWS if max_kl or learner.is_small else LOGGED_KL_ROWS
         sample = batch.sample(n_rows, learner.methods.recurrent)
         divergence = learner.divergence(sample, self._ranks)
         self._report["entropy_loss"] = -divergence.entropy()

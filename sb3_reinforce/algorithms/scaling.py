@@ -30,7 +30,7 @@ LOG_SIGMA_STEP = 4.0
 HALF_SIZE_STEPS = 64
 #: Rewards that fall by this factor at once belong to another task, and what is known of their size is forgotten.
 REWARD_DROP = 10
-REWARD_STATISTICS = ("advantage_square", "return_by_timestep", "target_square")
+REWARD_STATISTICS = ("advantage_square", "recent_advantage_square", "return_by_timestep", "target_square")
 
 
 def fingerprints(policy: nn.Module, already_set: Container[str] = ()) -> dict[str, int]:
@@ -127,7 +127,8 @@ class Scaling:
         """:param n_episodes: How many episodes began in the steps that the sample is from."""
         if not self.first_layers:
             return
-        statistics["episodes measured"] = statistics.get("episodes measured", 0) + n_episodes * ranks.count
+        # All that matters is whether there have been several, which ranks can tell without an exchange.
+        statistics["episodes measured"] = statistics.get("episodes measured", 0) + (n_episodes if ranks.count == 1 else 2)
         lone = statistics["episodes measured"] <= 1
         for steps in sample:
             previous: Any = None

@@ -12,6 +12,8 @@ import torch as th
 
 from sb3_reinforce.analysis.exact import NoTableError, exact_gradient
 
+#: The choices of ``normalize_advantage`` that divide by a size measured on earlier batches.
+RUNNING_SCALES = (True, "local")
 MIN_WARMUP = 10
 
 
@@ -98,7 +100,7 @@ def gradient_report(model: Any, n_batches: int = 1000, warmup_batches: int = 0, 
             copy.set_random_seed(model.seed)
             copy.env = played
         stack.enter_context(_frozen(copy.get_vec_normalize_env()))
-        if copy.normalize_advantage is True and not copy.running_statistics:  # or every batch would be a first batch
+        if copy.normalize_advantage in RUNNING_SCALES and not copy.running_statistics:  # or every batch would be a first batch
             warmup_batches = max(warmup_batches, MIN_WARMUP)
         for _ in range(warmup_batches):
             copy.estimate_gradient(fit_baseline=True)
@@ -156,5 +158,9 @@ def _sample(copy: Any, n_batches: int) -> GradientReport:
         parts = exact_gradient(copy)
         exact = np.concatenate([parts.get(name, np.zeros_like(like)).ravel() for name, like in estimate.items()])
     return GradientReport(
-        mean, squares / (n_batches - 1), n_batches, exact, copy.n_steps is not None or copy.normalize_advantage is True
+        mean,
+        squares / (n_batches - 1),
+        n_batches,
+        exact,
+        copy.n_steps is not None or copy.normalize_advantage in RUNNING_SCALES,
     )

@@ -14,6 +14,7 @@ from sb3_reinforce.policies.steps import Observations, Steps, take
 # A chunk is what goes through a network at once, so these bound the memory of an update.
 MAX_CHUNK_ROWS = 1024
 MAX_CHUNK_VALUES = 2**21
+FEWEST_SAMPLED_ROWS = 16
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -133,7 +134,8 @@ class Batch:
 
     def sample(self, n_rows: int, whole_episodes: bool) -> list[Steps]:
         """Chunks of about this many rows in all, from all over the batch; of fewer if the rows are large."""
-        n_rows, chunks = max(1, n_rows * self.chunk_rows // MAX_CHUNK_ROWS), self.chunks(whole_episodes)
+        n_rows = max(n_rows * self.chunk_rows // MAX_CHUNK_ROWS, min(FEWEST_SAMPLED_ROWS, self.chunk_rows))
+        chunks = self.chunks(whole_episodes)
         if whole_episodes or len(self) <= n_rows:
             return [self.steps(rows) for rows in chunks[:: math.ceil(len(self) / max(n_rows, self.chunk_rows))]]
         # Every k-th row could miss some t of every episode. Multiples of the golden ratio fall evenly and never in step.

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from sb3_reinforce.estimators.batch import Batch
+from sb3_reinforce.estimators.returns import discounted_history
 from sb3_reinforce.estimators.scales import OUTLIER
 from sb3_reinforce.ranks import Ranks
 
@@ -15,6 +16,10 @@ Statistics = dict[str, Any]
 MEAN_DECAY = 0.7
 SCALE_DECAY = 0.999
 ROUNDING = 1e-10
+#: A local size is over about this many steps, and its square is raised by this share of the usual one.
+LOCAL_STEPS, LOCAL_FLOOR = 30, 0.03
+#: The usual square is at least this share of the long-run one, or the first reward after a long gap would overflow.
+SMALLEST_SHARE = 1e-6
 
 
 class RunningMean:
@@ -90,14 +95,20 @@ class RunningNormalizer(Normalizer):
     def __call__(self, advantages: np.ndarray, batch: Batch) -> np.ndarray:
         centred = self._centred(advantages, batch)
         square = RunningMean(self.statistics, "advantage_square", SCALE_DECAY).value or self._square(centred, batch)
-        return centred / square**0.5 if square else np.zeros_like(centred)
+        return centred / self._size(square, batch) if square else np.zeros_like(centred)
+
+    def _size(self, square: float, batch: Batch) -> float | np.ndarray:
+        return square**0.5
+
+    def _remember(self, square: float) -> None:
+        RunningMean(self.statistics, "advantage_square", SCALE_DECAY).add(square)
 
     def update(self, advantages: np.ndarray, batch: Batch) -> None:
         running, centred = RunningMean(self.statistics, "advantage_square", SCALE_DECAY), self._centred(advantages, batch)
         limit = OUTLIER * (running.value or np.inf) ** 0.5
         bounded = centred.clip(-limit, limit)
         if square := self._square(bounded, batch):
-            running.add(square)
+            self._remember(square)
         if self.centre:
             self.statistics["return_by_timestep"] = self._table_with(advantages - centred + bounded, batch.timesteps)
 
@@ -126,3 +137,31 @@ class RunningNormalizer(Normalizer):
         counts[:length] += added
         means[:length] += (totals - added * means[:length]) / counts[:length]
         return table
+
+
+class LocalNormalizer(RunningNormalizer):
+    """``"local"``: divides by the size of the critic's errors over the episode's last few steps.
+
+    Otherwise the noise of an episode's eventful parts drowns what there is to learn in its calm ones. A step's divisor
+    is known before its action is drawn, so this only reweights the steps: calm ones count for more.
+    """
+
+    def __init__(self, statistics: Statistics, ranks: Ranks, gamma: float, gae_lambda: float) -> None:
+        super().__init__(statistics, ranks, centre=False)
+        self.gamma, self.gae_lambda = gamma, gae_lambda
+        self._recent = RunningMean(statistics, "recent_advantage_square", MEAN_DECAY)
+
+    def _remember(self, square: float) -> None:
+        super()._remember(square)
+        self._recent.add(square)
+
+    def _size(self, square: float, batch: Batch) -> np.ndarray:
+        usual = max(self._recent.value or square, SMALLEST_SHARE * square)
+        lengths, decay = batch.episode_lengths, 1 - 1 / LOCAL_STEPS
+        values = getattr(batch, "values", np.zeros(len(batch)))  # an overridden compute_advantages may leave none
+        # An episode's last error is wrong, but is in no step's past.
+        errors = batch.rewards + self.gamma * np.roll(values, -1) - values
+        # An advantage sums the errors that follow a step. The same sum of those before it has the same spread.
+        mirrored = discounted_history(errors, lengths, self.gamma * self.gae_lambda)
+        local = (1 - decay) * discounted_history(mirrored**2, lengths, decay) + usual * decay**batch.timesteps
+        return np.sqrt(local + LOCAL_FLOOR * usual)

@@ -1,4 +1,4 @@
-"""Monte-Carlo returns and lambda-returns."""
+"""Discounted sums within episodes: Monte-Carlo returns, lambda-returns, and sums over the past."""
 
 import numpy as np
 
@@ -20,6 +20,13 @@ def discounted_returns(
         if t not in ends:
             g[t] += gamma * g[t + 1]  # type: ignore[call-overload]
     return returns
+
+
+def discounted_history(values: np.ndarray, episode_lengths: np.ndarray, decay: float) -> np.ndarray:
+    """H_t = x_{t-1} + decay H_{t-1}, and 0 at each episode's first step."""
+    history = np.roll(discounted_returns(values[::-1], episode_lengths[::-1], decay)[::-1], 1)
+    history[episode_lengths.cumsum() - episode_lengths] = 0
+    return history
 
 
 def lambda_returns(

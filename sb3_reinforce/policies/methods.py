@@ -15,7 +15,7 @@ from torch import nn
 from sb3_reinforce.extras import import_extra
 from sb3_reinforce.policies import catalogue
 from sb3_reinforce.policies.recurrence import over_episodes
-from sb3_reinforce.policies.steps import Steps, map_observations
+from sb3_reinforce.policies.steps import Observations, Steps, map_observations, refuse_outside
 
 #: Finite, so that an illegal action's p * ln p is 0 and not NaN.
 ILLEGAL_LOGIT = -1e30
@@ -53,11 +53,16 @@ class PolicyMethods:
         extractors = {type(getattr(self.policy, f"{part}_features_extractor", None)) for part in ("pi", "vf")}
         self._channels_last = stock and extractors == {NatureCNN} and self.device.type == "cpu"
 
+    def observation_tensors(self, observations: Observations) -> Observations:
+        if self.device.type != "cpu":  # one bad index would leave a GPU, and the weights on it, unusable
+            refuse_outside(self.policy.observation_space, observations)
+        return map_observations(lambda part: th.as_tensor(part, device=self.device), observations)
+
     def to_torch(self, steps: Steps) -> Steps:
         def tensor(values: Any, dtype: th.dtype | None = None) -> Any:
             return None if values is None else th.as_tensor(values, dtype=dtype, device=self.device)
 
-        observations, starts = map_observations(tensor, steps.observations), tensor(steps.episode_starts, th.float32)
+        observations, starts = self.observation_tensors(steps.observations), tensor(steps.episode_starts, th.float32)
         return Steps(observations, tensor(steps.actions), tensor(steps.action_masks), starts)
 
     def act(self, steps: Steps, memory: Any, greedy: bool) -> tuple[np.ndarray, Any]:

@@ -48,6 +48,21 @@ def all_finite(values: Observations) -> bool:
     return values.dtype.kind != "f" or math.isfinite(_quick_total(values)) or bool(np.isfinite(values).all())
 
 
+def outside_space() -> ValueError:
+    return ValueError("A discrete observation lies outside the observation space. Check the env with check_env().")
+
+
+def refuse_outside(space: spaces.Space, observations: Observations) -> None:
+    """Only discrete observations are checked."""
+    if isinstance(space, spaces.Dict):
+        for key, part in space.spaces.items():
+            refuse_outside(part, observations[key])
+    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        if ((observations < 0) | (observations >= sizes)).any():
+            raise outside_space()
+
+
 def example_row(space: spaces.Space) -> Observations:
     """One row of a valid member of ``space``, made without drawing a random number."""
     if isinstance(space, spaces.Dict):

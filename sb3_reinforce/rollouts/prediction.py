@@ -6,7 +6,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from sb3_reinforce.policies.steps import Observations, Steps, all_finite, count_rows, map_observations
+from sb3_reinforce.policies.steps import Observations, Steps, all_finite, count_rows, map_observations, refuse_outside
 from sb3_reinforce.rollouts.acting import action_translator
 from sb3_reinforce.rollouts.masks import mask_checker
 from sb3_reinforce.shortcuts.acting import QuickActor
@@ -64,6 +64,8 @@ class Predictor:
         if policy.training:
             policy.set_training_mode(False)
         if quick is None and (masks is None or methods.maskable):
+            if methods.device.type != "cpu":
+                refuse_outside(policy.observation_space, self._as_rows(observation)[0])
             extra = {} if masks is None else {"action_masks": masks}
             actions, state = policy.predict(observation, state, episode_start, deterministic, **extra)
             return (actions.round().astype(policy.action_space.dtype) if self._integer_box else actions), state

@@ -10,7 +10,7 @@ from torch import nn
 
 from sb3_reinforce.policies.features import extract
 from sb3_reinforce.policies.methods import PolicyMethods
-from sb3_reinforce.policies.steps import Observations, map_observations
+from sb3_reinforce.policies.steps import Observations
 from sb3_reinforce.shortcuts import stock
 from sb3_reinforce.shortcuts.closed_forms import Categorical, ClosedForm, apply_masks
 
@@ -33,8 +33,7 @@ class QuickActor:
         return None if form is None else QuickActor(methods, form)
 
     def _features(self, observations: Observations) -> th.Tensor:
-        tensors = map_observations(lambda part: th.as_tensor(part, device=self._methods.device), observations)
-        return extract(self._policy, self._policy.pi_features_extractor, tensors)
+        return extract(self._policy, self._policy.pi_features_extractor, self._methods.observation_tensors(observations))
 
     def _features_in_numpy(self, observations: Observations) -> np.ndarray:
         with th.no_grad():

@@ -11,7 +11,7 @@ from torch import nn
 
 from sb3_reinforce.policies.features import UserFeatures
 from sb3_reinforce.policies.normalizer import ObservationNormalizer
-from sb3_reinforce.policies.steps import Observations
+from sb3_reinforce.policies.steps import Observations, outside_space
 from sb3_reinforce.shortcuts import one_hot
 
 Features = Callable[[Observations], np.ndarray]
@@ -31,7 +31,7 @@ def _pixels(observations: np.ndarray) -> np.ndarray:
 def _one_hot(columns: np.ndarray, values: np.ndarray, observations: np.ndarray) -> np.ndarray:
     hot = observations.reshape(len(observations), -1).take(columns, axis=1) == values
     if np.count_nonzero(hot) != observations.size:
-        raise one_hot.outside_space()
+        raise outside_space()
     return hot.astype(np.float32)
 
 

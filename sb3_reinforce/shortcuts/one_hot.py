@@ -7,6 +7,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_reinforce.policies.methods import PolicyMethods
+from sb3_reinforce.policies.steps import outside_space
 
 #: Narrower rows are quicker to multiply out.
 MIN_WIDTH = 256
@@ -22,10 +23,6 @@ def is_worth_it(space: spaces.Space) -> bool:
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return False
     return bool(sizes_of(space).sum() >= MIN_WIDTH * max(1, len(sizes_of(space)) / MAX_ONES))
-
-
-def outside_space() -> ValueError:
-    return ValueError("A discrete observation lies outside the observation space. Check the env with check_env().")
 
 
 class OneHotRows:

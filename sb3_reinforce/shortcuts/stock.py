@@ -62,7 +62,7 @@ def numpy_actor(methods: PolicyMethods, features: Features | None = None) -> Num
 
     :param features: Stands in for the extractor, which then need not be stock. Such a network is only good for acting.
     """
-    if closed_form(methods) is None:
+    if closed_form(methods) is None or not _numpy_can_read(methods):
         return None
     policy = methods.policy
     rows_per_step = spaces.flatdim(policy.action_space) if type(policy) is LinearPolicy and policy.action_features else 1
@@ -72,11 +72,15 @@ def numpy_actor(methods: PolicyMethods, features: Features | None = None) -> Num
 
 
 def numpy_critic(methods: PolicyMethods) -> NumpyNetwork | None:
-    if not methods.stock:
+    if not (methods.stock and _numpy_can_read(methods)):
         return None
     policy = methods.policy
     features = _stock_features(policy, policy.vf_features_extractor)
     return _numpy_network(methods, features, policy.mlp_extractor.value_net, methods.q_net or policy.value_net)
+
+
+def _numpy_can_read(methods: PolicyMethods) -> bool:
+    return all(parameter.is_cpu and parameter.dtype == th.float32 for parameter in methods.all_parameters())
 
 
 def _stock_features(policy: Any, extractor: nn.Module) -> Features | None:
@@ -95,8 +99,6 @@ def _numpy_network(
     if features is None or methods.recurrent or type(hidden) is not nn.Sequential or type(last) is not nn.Linear:
         return None
     if any(is_hooked(module) for part in (hidden, last) for module in part.modules()):
-        return None
-    if not all(parameter.is_cpu and parameter.dtype == th.float32 for parameter in methods.all_parameters()):
         return None
     layers: list[tuple[nn.Linear, Activation | None]] = []
     for module in [*hidden, last]:

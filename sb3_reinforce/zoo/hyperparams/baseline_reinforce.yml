@@ -14,6 +14,8 @@ MountainCar-v0:
   <<: *natural
   n_timesteps: 500000
   gamma: 0.99
+  target_kl: lin_0.025
+  cg_damping: 0.3
 
 MountainCarContinuous-v0:
   <<: *default
@@ -26,30 +28,38 @@ MountainCarContinuous-v0:
 
 LunarLander-v3:
   <<: *natural
-  n_timesteps: 1000000
+  n_timesteps: 500000
 
+# Each of these five takes about the time that PPO needs for a million steps.
 Hopper-v5: &mujoco
   <<: *natural
-  n_timesteps: 1000000
+  n_timesteps: 4400000
+  n_steps: 6000
 
 Walker2d-v5: *mujoco
 
-HalfCheetah-v5: *mujoco
+HalfCheetah-v5:
+  <<: *mujoco
+  n_timesteps: 7500000
 
 # The best stroke pays only over a whole episode, so each episode tries one perturbed linear policy.
 Swimmer-v5:
   <<: *mujoco
-  n_steps: 4000
+  n_timesteps: 3000000
   gamma: 0.9999
   gae_lambda: 1.0
   use_sde: true
   policy_kwargs: "dict(net_arch=[])"
 
+# The contact forces are three quarters of the observation, and add more noise than they are worth.
 Ant-v5:
   <<: *mujoco
-  gamma: 0.98
+  n_timesteps: 2600000
+  env_kwargs: {include_cfrc_ext_in_observation: false}
+  n_steps: 3000
+  gamma: 0.99
   gae_lambda: 0.9
-  policy_kwargs: "dict(log_std_init=-1.5)"
+  policy_kwargs: "dict(log_std_init=-1.2)"
 
 # The usual preprocessing; nothing here is tuned. AtariWrapper skips frames, so the game itself must not.
 atari:

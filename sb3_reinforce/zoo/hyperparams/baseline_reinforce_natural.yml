@@ -1,4 +1,4 @@
-# BaselineREINFORCE with the natural gradient. Choose this file with: --conf-file natural
+# BaselineREINFORCE with the natural gradient and nothing else. Choose this file with: --conf-file natural
 
 default: &default
   policy: MlpPolicy
@@ -13,20 +13,9 @@ Walker2d-v5: *mujoco
 
 HalfCheetah-v5: *mujoco
 
-# The best stroke pays only over a whole episode, so each episode tries one perturbed linear policy.
-Swimmer-v5:
-  <<: *mujoco
-  n_steps: 4000
-  gamma: 0.9999
-  gae_lambda: 1.0
-  use_sde: true
-  policy_kwargs: "dict(net_arch=[])"
+Swimmer-v5: *mujoco
 
-Ant-v5:
-  <<: *mujoco
-  gamma: 0.98
-  gae_lambda: 0.9
-  policy_kwargs: "dict(log_std_init=-1.5)"
+Ant-v5: *mujoco
 
 # The usual preprocessing; nothing here is tuned. AtariWrapper skips frames, so the game itself must not.
 atari:
