@@ -14,7 +14,8 @@ from benchmarks.tasks import Inventory
 from sb3_reinforce import BaselineREINFORCE
 from sb3_reinforce.analysis import EpisodeRecorder
 
-FIRST_SEED = 30
+#: For the plain defaults and for the flag. Each was last tuned after the seeds below its own had been seen.
+FIRST_SEEDS = {False: 20, True: 30}
 TAXI = next(name for name in gym.registry if name.startswith("Taxi"))
 #: Each task's steps, and its number of seeds.
 TASKS = {
@@ -76,7 +77,7 @@ def main():
     print_header("Task", "Steps", "Defaults", "CPU s", "PPO then", "`natural_gradient=True`", "By seed", "CPU s", "PPO then")
     for task in args.tasks:
         steps, n_seeds = TASKS[task]
-        jobs = (delayed(ours)(task, flag, seed) for flag in (True, False) for seed in range(FIRST_SEED, FIRST_SEED + n_seeds))
+        jobs = (delayed(ours)(task, flag, FIRST_SEEDS[flag] + seed) for flag in (True, False) for seed in range(n_seeds))
         natural, plain = np.reshape(parallel(jobs), (2, n_seeds, 2))
         limits = [np.median(results[:, 1]) for results in (plain, natural)]
         peer = np.median(parallel(delayed(ppo)(task, limits, seed) for seed in range(args.peer_seeds)), axis=0)

@@ -19,7 +19,7 @@ RUNGS = {
     "5. natural gradient": dict(baseline="value", gae_lambda=0.9, natural_gradient=True),
 }
 # Given to every rung, because natural_gradient=True has other defaults for these.
-SHARED = dict(n_steps=512, gamma=0.99)
+SHARED = dict(n_steps=512, gamma=0.99, normalize_advantage=True)
 # The easy task tells the lower rungs apart, and the hard one the upper.
 STEPS = {"CartPole-v1": 40_000, "Pendulum-v1": 120_000}
 WINDOW = 20

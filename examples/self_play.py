@@ -13,7 +13,16 @@ LINES = np.array([[0, 1, 2], [3, 4, 5], [6, 7, 8], [0, 3, 6], [1, 4, 7], [2, 5, 
 STEPS = 500_000
 BATCHES_PER_COPY = 10
 # Without a large entropy bonus, the policy settles on its favourite moves before it has learned every block.
-SETTINGS = dict(ent_coef=0.25, gamma=1.0, gae_lambda=1.0, n_steps=1024, natural_gradient=True, target_kl=0.03, cg_damping=0.1)
+SETTINGS = dict(
+    ent_coef=0.25,
+    gamma=1.0,
+    gae_lambda=1.0,
+    n_steps=1024,
+    natural_gradient=True,
+    target_kl=0.03,
+    cg_damping=0.1,
+    n_critic_epochs=8,
+)
 # Two good players repeat a few drawn games, so this share of the copy's moves is random, to reach other positions.
 RANDOM_MOVES = 0.15
 
