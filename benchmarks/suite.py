@@ -14,8 +14,6 @@ from benchmarks.tasks import Inventory
 from sb3_reinforce import BaselineREINFORCE
 from sb3_reinforce.analysis import EpisodeRecorder
 
-#: For the plain defaults and for the flag. Each was last tuned after the seeds below its own had been seen.
-FIRST_SEEDS = {False: 20, True: 30}
 TAXI = next(name for name in gym.registry if name.startswith("Taxi"))
 #: Each task's steps, and its number of seeds.
 TASKS = {
@@ -52,6 +50,13 @@ def make_env(task):
     return Inventory() if task == "Inventory" else gym.make(task)
 
 
+def first_seed(task, natural_gradient):
+    """The lowest that had not been tried when the defaults for such a task were last changed."""
+    if not natural_gradient:
+        return 20
+    return 40 if isinstance(make_env(task).action_space, gym.spaces.Box) else 30
+
+
 def ours(task, natural_gradient, seed):
     model = BaselineREINFORCE("MlpPolicy", make_env(task), natural_gradient=natural_gradient, seed=seed, device="cpu")
     began = time.process_time()
@@ -77,7 +82,7 @@ def main():
     print_header("Task", "Steps", "Defaults", "CPU s", "PPO then", "`natural_gradient=True`", "By seed", "CPU s", "PPO then")
     for task in args.tasks:
         steps, n_seeds = TASKS[task]
-        jobs = (delayed(ours)(task, flag, FIRST_SEEDS[flag] + seed) for flag in (True, False) for seed in range(n_seeds))
+        jobs = (delayed(ours)(task, flag, first_seed(task, flag) + seed) for flag in (True, False) for seed in range(n_seeds))
         natural, plain = np.reshape(parallel(jobs), (2, n_seeds, 2))
         limits = [np.median(results[:, 1]) for results in (plain, natural)]
         peer = np.median(parallel(delayed(ppo)(task, limits, seed) for seed in range(args.peer_seeds)), axis=0)

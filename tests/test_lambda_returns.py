@@ -106,23 +106,6 @@ def test_the_default_natural_step_shortens_at_the_end_of_each_call_of_learn(spac
     np.testing.assert_allclose(np.array(seen.kls) / first, shares * 2, rtol=0.3)
 
 
-@pytest.mark.parametrize(
-    ("actions", "given", "last"), [(TWO_FORCES, None, 0.85), (TWO_FORCES, 0.97, 0.97), (THREE_CHOICES, None, 0.97)]
-)
-def test_only_the_default_lambda_for_a_box_falls_at_the_end_of_each_call_of_learn(actions, given, last):
-    class Recording(BaselineREINFORCE):
-        def compute_returns(self, batch):
-            used.append(self.gae_lambda)
-            return super().compute_returns(batch)
-
-    used, env = [], wander(action_space=actions, end_chance=0)
-    model = Recording("LinearPolicy", env, natural_gradient=True, gae_lambda=given, n_steps=10)
-    model.learn(80).learn(80, reset_num_timesteps=False)
-    model.gae_lambda = 0.5
-    model.learn(80)
-    assert used == ([0.97] * 6 + [last] * 2) * 2 + [0.5] * 8
-
-
 @pytest.mark.parametrize(("n_steps", "critic_steps"), [(500, 3), (5200, 5), (20_000, 16)])
 def test_a_large_batch_gives_the_critic_a_step_for_every_1024_rows_up_to_16(n_steps, critic_steps):
     model = BaselineREINFORCE("MlpPolicy", wander(end_chance=0, limit=100), n_steps=n_steps, seed=0).learn(1)

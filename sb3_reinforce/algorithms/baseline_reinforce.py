@@ -37,8 +37,6 @@ STEP_FOR_CHOICES = 0.01, 2.0
 STEP_FOR_TABLES = 0.01, 0.03
 #: Long steps find a good policy and short ones refine it: over this last part of learn(), target_kl falls to this share.
 REFINING_PART, LAST_KL_SHARE = 0.3, 0.08
-#: By then noise holds a ``Box``'s actions back more than the critic's errors do.
-REFINING_GAE_LAMBDA = 0.85
 
 
 class BaselineREINFORCE(REINFORCE):
@@ -51,8 +49,7 @@ class BaselineREINFORCE(REINFORCE):
     :param critic_learning_rate: A number, a schedule, or ``"auto"`` for 0.1 / E[|grad v|^2].
     :param n_critic_epochs: The critic's optimizer steps on each batch, or its passes if it is fitted in minibatches.
         By default about 3, and 4 with the natural gradient.
-    :param gae_lambda: Below 1, use lambda-returns, as SB3's GAE does. By default 1. With the natural gradient it
-        is 0.97, and for ``Box`` actions 0.85 towards the end of each call of ``learn``.
+    :param gae_lambda: Below 1, use lambda-returns, as SB3's GAE does. By default 1, and 0.97 with the natural gradient.
     :param bootstrap_truncated: At a time limit, let the critic stand in for the missing tail. By default if gamma < 1
         and the observation does not show the time.
     :param group_size: This many episodes of an env share a start state. Without it, a batch is one group.
@@ -93,8 +90,6 @@ class BaselineREINFORCE(REINFORCE):
     algorithm: ClassVar[str] = "BaselineREINFORCE"
     _has_critic: ClassVar[bool] = True
     _normalizations: ClassVar[tuple[bool | str, ...]] = (*REINFORCE._normalizations, "local")
-    #: What we last set ``gae_lambda`` to. While it is still that, it is ours to change.
-    _default_lambda: float | None = None
 
     def __init__(
         self,
@@ -198,22 +193,14 @@ class BaselineREINFORCE(REINFORCE):
             return LocalNormalizer(self.running_statistics, self._ranks, self.gamma, self.gae_lambda)
         return super()._normalizer()
 
-    def _share_left(self) -> float:
-        """Of this call of ``learn``. SB3's progress also counts earlier calls, so many short ones would only ever refine."""
-        return self._current_progress_remaining / (self._first_progress or 1.0)
-
     def _natural_defaults(self) -> dict[str, Any]:
         first_kl, damping = STEP_FOR_BOXES if isinstance(self.action_space, spaces.Box) else STEP_FOR_CHOICES
         if isinstance(self.observation_space, spaces.Discrete | spaces.MultiDiscrete):
             first_kl, damping = STEP_FOR_TABLES
-        target_kl = first_kl * float(np.interp(self._share_left(), [0, REFINING_PART], [LAST_KL_SHARE, 1]))
+        # SB3's progress also counts earlier calls, so training in many short calls would only ever take short steps.
+        share_left = self._current_progress_remaining / (self._first_progress or 1.0)
+        target_kl = first_kl * float(np.interp(share_left, [0, REFINING_PART], [LAST_KL_SHARE, 1]))
         return super()._natural_defaults() | {"target_kl": target_kl, "cg_damping": damping}
-
-    def _before_update(self) -> None:
-        if self.gae_lambda == self._default_lambda:
-            refining = isinstance(self.action_space, spaces.Box) and self._share_left() < REFINING_PART
-            self.gae_lambda = self._default_lambda = REFINING_GAE_LAMBDA if refining else NATURAL_GAE_LAMBDA
-        super()._before_update()
 
     def _default_critic_effort(self, learner: Learner) -> tuple[int, float]:
         if self.natural_gradient:
@@ -232,8 +219,7 @@ class BaselineREINFORCE(REINFORCE):
     def _check_arguments(self) -> None:
         can_bootstrap = self._baseline.estimates_values and self.reward_to_go and not self.stepwise
         if self.gae_lambda is None:
-            self._default_lambda = NATURAL_GAE_LAMBDA if self.natural_gradient and can_bootstrap else None
-            self.gae_lambda = self._default_lambda or 1.0
+            self.gae_lambda = NATURAL_GAE_LAMBDA if self.natural_gradient and can_bootstrap else 1.0
         check.require_fraction(self, "gae_lambda")
         check.refuse_if(
             self.gae_lambda < 1 and not can_bootstrap,

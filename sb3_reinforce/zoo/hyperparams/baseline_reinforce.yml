@@ -33,8 +33,9 @@ LunarLander-v3:
 # Each of these five takes about the time that PPO needs for a million steps.
 Hopper-v5: &mujoco
   <<: *natural
-  n_timesteps: 4400000
+  n_timesteps: 4200000
   n_steps: 6000
+  gae_lambda: 0.95
 
 Walker2d-v5: *mujoco
 
