@@ -12,6 +12,7 @@ from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_reinforce import REINFORCE, ActorCritic, AllActionsPolicyGradient, BaselineREINFORCE, ObservationNormalizer
+from sb3_reinforce.ranks import FEW_VALUES, Ranks
 from tests.helpers import Tape, quick, textbook, wander, weights, whole_state
 from tests.test_ecosystem import Regularised
 
@@ -62,6 +63,8 @@ def main(folder):
     seen["vec_normalize"] = message_of(lambda: quick(REINFORCE, env=VecNormalize(wander())).learn(1))
     seen["unequal"] = message_of(lambda: quick(REINFORCE, env=wander(1 + rank)).learn(1))
     seen["episodes"] = len(quick(REINFORCE, env=wander(2), n_episodes=2).learn(total_episodes=18).ep_info_buffer)
+    seen["n_steps"] = [REINFORCE("MlpPolicy", wander(2), natural_gradient=flag).n_steps for flag in (False, True)]
+    seen["sums"] = [Ranks().sum(np.arange(size) * (rank + 1.0)) for size in (3, FEW_VALUES)]
 
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(seen))
     model = quick(REINFORCE)

@@ -54,6 +54,15 @@ def test_the_update_is_the_mean_of_the_ranks_gradients(ranks):
     np.testing.assert_allclose(ranks[1]["sgd"][0], expected, atol=1e-6)
 
 
+def test_short_and_long_arrays_are_summed_on_every_rank(ranks):
+    for total in (total for rank in ranks for total in rank["sums"]):
+        np.testing.assert_array_equal(total, 3 * np.arange(len(total)))
+
+
+def test_the_default_batch_is_shared_but_gives_each_rank_at_least_512_steps(ranks):
+    assert ranks[0]["n_steps"] == [512 / 2, 2048 / 4]  # each has two envs
+
+
 def test_unequal_numbers_of_envs_are_refused(ranks):
     assert all("different numbers of envs" in rank["unequal"] for rank in ranks)
 

@@ -59,6 +59,7 @@ class Learner:
         self._trainable = [parameter.requires_grad for parameter in self._parameters]
         self._buffers = list(policy.buffers())
         few = sum(parameter.numel() for parameter in self.actor.parameters) < FEW_WEIGHTS
+        #: Whether a pass through the actor costs little.
         self.is_small = few and not any(isinstance(module, REUSING_MODULES) for module in policy.modules())
         #: What the stock losses call.
         self.loss_methods = methods

@@ -160,8 +160,8 @@ class REINFORCE(MonteCarloAlgorithm):
     def update_policy(self, batch: Batch) -> None:
         """Standardise ``batch.advantages``, differentiate ``policy_loss``, and take one step. It may be called repeatedly."""
         learner, advantages, max_kl = self._learner, self._standardised_advantages(batch), self._max_kl(batch)
-        n_rows = FISHER_ROWS if self.natural_gradient else KL_ROWS if max_kl or learner.is_small else LOGGED_KL_ROWS
-        sample = batch.sample(n_rows, learner.methods.recurrent)
+        kl_rows = KL_ROWS if max_kl or learner.is_small else LOGGED_KL_ROWS
+        sample = batch.sample(FISHER_ROWS if self.natural_gradient else kl_rows, learner.methods.recurrent)
         divergence = learner.divergence(sample, self._ranks)
         self._report["entropy_loss"] = -divergence.entropy()
         self._report["policy_loss"] = self._backpropagate(learner, batch, advantages)
