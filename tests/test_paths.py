@@ -185,6 +185,19 @@ def test_auto_keeps_small_stock_networks_off_an_accelerator(monkeypatch):
     assert device_of("MlpPolicy", "meta") == device_of("CnnPolicy", observation_space=IMAGE) == "meta"
 
 
+def test_off_the_cpu_a_normalizer_takes_no_numpy_shortcut():
+    methods = stock.methods_of(quick(REINFORCE, policy_kwargs=NORMALIZED).policy.to("meta"))
+    assert stock.numpy_actor(methods) is stock.numpy_critic(methods) is None
+
+
+@pytest.mark.parametrize("mode", [-1, 3])
+def test_a_state_outside_the_space_never_reaches_another_device(mode):
+    model = quick(REINFORCE, "MultiInputPolicy", wander(observation_space=MIXED))
+    model.policy.to("meta")
+    with pytest.raises(ValueError, match="outside the observation space"):
+        model.predict(MIXED.sample() | {"mode": mode})
+
+
 def test_online_learning_follows_weights_that_a_callback_replaces_or_freezes():
     def meddle(*_):
         if model.num_timesteps == 10:
