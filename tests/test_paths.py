@@ -190,12 +190,12 @@ def test_off_the_cpu_a_normalizer_takes_no_numpy_shortcut():
     assert stock.numpy_actor(methods) is stock.numpy_critic(methods) is None
 
 
-@pytest.mark.parametrize("mode", [-1, 3])
-def test_a_state_outside_the_space_never_reaches_another_device(mode):
-    model = quick(REINFORCE, "MultiInputPolicy", wander(observation_space=MIXED))
+@pytest.mark.parametrize("state", [-1, 3])
+def test_a_state_outside_the_space_never_reaches_another_device(state):
+    model = quick(REINFORCE, env=wander(observation_space=spaces.Discrete(3)))
     model.policy.to("meta")
     with pytest.raises(ValueError, match="outside the observation space"):
-        model.predict(MIXED.sample() | {"mode": mode})
+        model.predict(state)
 
 
 def test_online_learning_follows_weights_that_a_callback_replaces_or_freezes():
