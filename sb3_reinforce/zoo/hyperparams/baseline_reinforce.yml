@@ -30,7 +30,7 @@ LunarLander-v3:
   <<: *natural
   n_timesteps: 500000
 
-# Each of these five takes about the time that PPO needs for a million steps.
+# Each of these five takes less time than PPO needs for a million steps.
 Hopper-v5: &mujoco
   <<: *natural
   n_timesteps: 4200000
