@@ -344,3 +344,64 @@ def test_an_onnx_export_acts_as_predict_does_in_the_envs_units(policy_kwargs, tm
     (actions,) = pytest.importorskip("onnxruntime").InferenceSession(path).run(None, {"x": observations})
     np.testing.assert_allclose(actions, model.predict(observations, deterministic=True)[0], atol=1e-2)
     assert np.ptp(actions) > 1
+
+
+class Resting(gym.ObservationWrapper):
+    """The last input lies at 0.5 with a trace of jitter, except in this share of the steps."""
+
+    moving_share = 0.0
+
+    def observation(self, observation):
+        size = 1 if self.np_random.random() < self.moving_share else 1e-5
+        return np.float32([*observation[:2], 0.5 + size * observation[2]])
+
+
+def test_an_input_that_rests_for_most_of_a_first_batch_is_scaled_by_its_movement():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(1000, 1)) * np.where(np.arange(1000) < 800, 1e-7, 1)[:, None]
+    assert measured(rows).scale == pytest.approx(rows.std())
+
+
+@pytest.mark.parametrize("algorithm", [REINFORCE, BaselineREINFORCE, ActorCritic])
+@pytest.mark.parametrize("share", [0.05, 1])
+def test_an_input_that_starts_to_move_does_not_swamp_its_layer(algorithm, share):
+    env = Resting(Wander())
+    rates = dict(learning_rate=0.0) | ({} if algorithm is REINFORCE else dict(critic_learning_rate=0.0))
+    model = algorithm("MlpPolicy", env, seed=0, **rates).learn(1000)
+    layers = [model.policy.mlp_extractor.policy_net[0], model.policy.mlp_extractor.value_net[0]][: len(rates)]
+    at_rest = th.tensor([0.1, -0.2, 0.5])
+    before = [layer(at_rest).detach() for layer in layers]
+    assert all(layer.weight[:, 2].norm() > 1e5 for layer in layers)
+    env.moving_share = share
+    model.learn(6000)
+    deviation = (share / 3) ** 0.5
+    for layer, expected in zip(layers, before, strict=True):
+        # SB3 draws each column with a norm of sqrt(2), and the measured deviation is still catching up.
+        assert 1 < layer.weight[:, 2].norm() * deviation < 5
+        np.testing.assert_allclose(layer(at_rest).detach(), expected, atol=0.2)
+
+
+def test_weights_that_the_user_set_are_kept_when_an_input_starts_to_move():
+    model = quick(BaselineREINFORCE, env=(env := Resting(Wander())), learning_rate=0.0, critic_learning_rate=0.0)
+    randomise(model.policy)
+    before = weights(model.learn(200))
+    env.moving_share = 1
+    np.testing.assert_array_equal(weights(model.learn(400)), before)
+
+
+def test_estimating_a_gradient_leaves_the_policy_when_an_input_starts_to_move():
+    model = quick(REINFORCE, env=(env := Resting(Wander()))).learn(200)
+    before, env.moving_share = weights(model), 1
+    model.estimate_gradient(fit_baseline=True)
+    np.testing.assert_array_equal(weights(model), before)
+
+
+@pytest.mark.parametrize("algorithm", [REINFORCE, BaselineREINFORCE])
+def test_a_task_is_still_learned_once_an_idle_input_starts_to_move(algorithm):
+    noise, size = np.random.default_rng(0), [1e-7]
+    env = gym.wrappers.TransformObservation(
+        Dial(), lambda seen: np.float32([*seen, size[0] * noise.normal()]), spaces.Box(-9, 9, (2,))
+    )
+    model = algorithm("MlpPolicy", env, seed=0).learn(2000)
+    size[0] = 1
+    assert evaluate_policy(model.learn(20_000), model.get_env(), 30)[0] > -0.3

@@ -290,6 +290,7 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
             learner.input_statistics.update(chunks, self._ranks, statistics.get("actor is untouched", False))
         learner.scaling.measure_inputs(statistics, sample, n_episodes, self._ranks, n_envs)
         learner.scaling.read_initial_weights(statistics, names)
+        learner.scaling.shrink_outgrown_weights(statistics, names)
 
     @contextmanager
     def _all_or_nothing(self, keep: bool = True) -> Iterator[None]:

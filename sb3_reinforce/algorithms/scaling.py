@@ -12,7 +12,7 @@ from torch import nn
 
 from sb3_reinforce.estimators.networks import Network
 from sb3_reinforce.estimators.normalization import Statistics
-from sb3_reinforce.estimators.scales import InputMoments, RewardSize
+from sb3_reinforce.estimators.scales import Footing, InputMoments, RewardSize
 from sb3_reinforce.estimators.units import EnvUnits, Units
 from sb3_reinforce.policies import StateDependentStdPolicy, layers
 from sb3_reinforce.policies.methods import PolicyMethods
@@ -127,9 +127,8 @@ class Scaling:
         """:param n_episodes: How many episodes began in the steps that the sample is from."""
         if not self.first_layers:
             return
-        # All that matters is whether there have been several, which ranks can tell without an exchange.
-        statistics["episodes measured"] = statistics.get("episodes measured", 0) + (n_episodes if ranks.count == 1 else 2)
-        lone = statistics["episodes measured"] <= 1
+        statistics["episodes measured"] = statistics.get("episodes measured", 0) + n_episodes
+        lone = statistics["episodes measured"] <= 1 and ranks.count == 1
         for steps in sample:
             previous: Any = None
             for name, rows in self._inputs(steps).items():
@@ -176,6 +175,23 @@ class Scaling:
             weight.mul_(gain.to(weight.dtype))
             bias.sub_((weight.double() @ centre).to(bias.dtype))
         statistics.update({f"{name} is untouched": False for name in untouched})
+
+    @th.no_grad()
+    def shrink_outgrown_weights(self, statistics: Statistics, names: tuple[str, ...]) -> None:
+        """Weights that were made for the jitter of an input at rest would swamp their layer when it moves."""
+        for name, (_, weight, bias, _) in self.first_layers.items():
+            if not (moments := self._moments(statistics, name)):
+                continue
+            before = Footing(*statistics.get(f"footing of {name}", np.zeros((3, weight.shape[1]))))
+            after, factor = before.following(moments)
+            if factor.min() < 1:
+                owners = [owner for owner, network in self._networks.items() if weight in set(network.parameters)]
+                if any(owner not in names or statistics.get(f"{owner} was set") for owner in owners):
+                    continue
+                if bias is not None:  # at rest, the layer gives what it gave
+                    bias.add_(weight.double() @ th.as_tensor((1 - factor) * before.centre, device=weight.device))
+                weight.mul_(th.as_tensor(factor, device=weight.device))
+            statistics[f"footing of {name}"] = np.array(after)
 
     @th.no_grad()
     def rescale_critic(self, factor: float, shift: float = 0.0) -> None:

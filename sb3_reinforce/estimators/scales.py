@@ -18,6 +18,8 @@ RESOLUTION = 4e-6
 SMALLEST_SCALE = 1e-18
 #: An input this many deviations from 0 in a lone episode may have another level in the next, unless this many steps pass.
 LEVEL, LEVEL_PATIENCE = 20, 4000
+#: A scale that grows this much was that of an input at rest. It must be above RARE_FEATURE_SIZE / 2, a one-hot input's most.
+OUTGROWN = 30
 REWARD_STRETCH_STEPS = 1000
 REWARD_STRETCHES = 4
 
@@ -82,11 +84,27 @@ class InputMoments(NamedTuple):
 
 
 def _typical_sizes(deviations: np.ndarray) -> np.ndarray:
-    """For each row, the median size of those entries that are not 0."""
+    """For each row, about the deviation of the entries other than 0: half the size that a tenth of them exceed."""
     counts, sizes = np.count_nonzero(deviations, axis=1), np.zeros(len(deviations))
     varied = np.flatnonzero(counts)
-    sizes[varied] = np.sort(np.abs(deviations[varied]), axis=1)[np.arange(len(varied)), -1 - (counts[varied] - 1) // 2]
-    return sizes
+    sizes[varied] = np.sort(np.abs(deviations[varied]), axis=1)[np.arange(len(varied)), -1 - counts[varied] // 10]
+    return sizes / 2
+
+
+class Footing(NamedTuple):
+    """For each input of a layer: the centre and scale that its weights were made for, and the scale that they can bear."""
+
+    centre: np.ndarray
+    scale: np.ndarray
+    limit: np.ndarray
+
+    def following(self, moments: InputMoments) -> tuple["Footing", np.ndarray]:
+        """The next footing, and the factor for each input's weights. Once outgrown, they follow every new height."""
+        scale = moments.scale * moments.settled
+        moves, known = scale > self.limit, self.limit > 0
+        factor = np.divide(self.scale, scale, out=np.ones_like(scale), where=moves & known)
+        moved = moments.centre, scale, np.where(known, scale, OUTGROWN * scale)
+        return Footing(*np.where(moves, moved, self)), factor
 
 
 class RewardSize(NamedTuple):

@@ -44,12 +44,10 @@ HalfCheetah-v5:
   n_timesteps: 7500000
 
 # The best stroke pays only over a whole episode, so each episode tries one perturbed linear policy.
-# Such a policy jams a joint for most of a first batch, and auto_scale would then take its speed for a tiny input.
 Swimmer-v5:
   <<: *mujoco
   n_timesteps: 3000000
   n_steps: 4000
-  auto_scale: false
   gamma: 0.9999
   gae_lambda: 1.0
   use_sde: true
