@@ -1,7 +1,6 @@
 """A GPU learns what the CPU learns. These run under ``make test-gpu``."""
 
 import io
-from itertools import combinations
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from gymnasium import spaces
 from examples import tsp
 from sb3_reinforce import REINFORCE, ActorCritic, BaselineREINFORCE
 from tests.helpers import ALL, IMAGE, VECTOR, OverridingPolicy, quick, wander, weights
-from tests.test_options import OFFERED, OPTIONS, REFUSED, build
+from tests.test_options import OFFERED, REFUSED, build, pairs
 
 pytestmark = pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU, and --gpu")
 #: The options that change the network, and so what must be on the device.
@@ -19,12 +18,10 @@ NETWORKS = {"linear", "masks", "lstm", "custom", "gsde", "normalizer"}
 
 
 def settings():
-    for algorithm, offered in OFFERED.items():
-        for names in [*combinations(offered.split(), 1), *combinations(offered.split(), 2)]:
-            first, second = OPTIONS[names[0]], OPTIONS[names[-1]]
-            fit = set(names) not in REFUSED and all(second.get(key, value) == value for key, value in first.items())
-            if fit and (len(names) == 1 or NETWORKS & set(names)):
-                yield pytest.param(algorithm, names, id="-".join([algorithm.__name__, *names]))
+    alone = [(algorithm, name) for algorithm, offered in OFFERED.items() for name in offered.split()]
+    for algorithm, *names in [*alone, *(pair.values for pair in pairs())]:
+        if len(names) == 1 or (NETWORKS & set(names) and set(names) not in REFUSED):
+            yield pytest.param(algorithm, names, id="-".join([algorithm.__name__, *names]))
 
 
 @pytest.fixture(autouse=True)

@@ -258,7 +258,7 @@ class REINFORCE(MonteCarloAlgorithm):
     def _max_kl(self, batch: Batch) -> float | None:
         if not isinstance(self.max_kl, str):
             return self.max_kl
-        if self.max_grad_norm is None:
+        if self.max_grad_norm is None or self.natural_gradient:
             return None
         # With short episodes, more envs only share out the same batch.
         growth = min(self._batch_growth(), max(1, self._batch_steps / DEFAULT_BATCH_STEPS), MAX_KL_GROWTH)

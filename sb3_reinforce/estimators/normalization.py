@@ -91,21 +91,22 @@ class RunningNormalizer(Normalizer):
 
     def __init__(self, statistics: Statistics, ranks: Ranks, centre: bool) -> None:
         self.statistics, self.ranks, self.centre = statistics, ranks, centre
+        self._long_run = RunningMean(statistics, "advantage_square", SCALE_DECAY)
 
     def __call__(self, advantages: np.ndarray, batch: Batch) -> np.ndarray:
         centred = self._centred(advantages, batch)
-        square = RunningMean(self.statistics, "advantage_square", SCALE_DECAY).value or self._square(centred, batch)
+        square = self._long_run.value or self._square(centred, batch)
         return centred / self._size(square, batch) if square else np.zeros_like(centred)
 
     def _size(self, square: float, batch: Batch) -> float | np.ndarray:
         return square**0.5
 
     def _remember(self, square: float) -> None:
-        RunningMean(self.statistics, "advantage_square", SCALE_DECAY).add(square)
+        self._long_run.add(square)
 
     def update(self, advantages: np.ndarray, batch: Batch) -> None:
-        running, centred = RunningMean(self.statistics, "advantage_square", SCALE_DECAY), self._centred(advantages, batch)
-        limit = OUTLIER * (running.value or np.inf) ** 0.5
+        centred = self._centred(advantages, batch)
+        limit = OUTLIER * (self._long_run.value or np.inf) ** 0.5
         bounded = centred.clip(-limit, limit)
         if square := self._square(bounded, batch):
             self._remember(square)

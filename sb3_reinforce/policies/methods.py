@@ -54,8 +54,7 @@ class PolicyMethods:
         self._channels_last = stock and extractors == {NatureCNN} and self.device.type == "cpu"
 
     def observation_tensors(self, observations: Observations) -> Observations:
-        if self.device.type != "cpu":  # one bad index would leave a GPU, and the weights on it, unusable
-            refuse_outside(self.policy.observation_space, observations)
+        refuse_outside(self.policy.observation_space, observations)
         return map_observations(lambda part: th.as_tensor(part, device=self.device), observations)
 
     def to_torch(self, steps: Steps) -> Steps:

@@ -52,14 +52,18 @@ def outside_space() -> ValueError:
     return ValueError("A discrete observation lies outside the observation space. Check the env with check_env().")
 
 
+def sizes_of(space: spaces.Discrete | spaces.MultiDiscrete) -> np.ndarray:
+    return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+
+
 def refuse_outside(space: spaces.Space, observations: Observations) -> None:
-    """Only discrete observations are checked."""
+    """Only discrete observations are checked. One bad index would leave a GPU, and the weights on it, unusable."""
     if isinstance(space, spaces.Dict):
         for key, part in space.spaces.items():
             refuse_outside(part, observations[key])
     elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
-        if ((observations < 0) | (observations >= sizes)).any():
+        values = observations.reshape(len(observations), -1)
+        if ((values < 0) | (values >= sizes_of(space))).any():
             raise outside_space()
 
 

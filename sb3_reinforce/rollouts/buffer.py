@@ -1,6 +1,6 @@
 """Storage for whole episodes of any length."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +20,6 @@ NEVER_ENDS = (
 # Steps wait in a list, and are packed this many at a time, or sooner if they are large.
 PACK_STEPS = 1024
 PACK_BYTES = 2**22
-#: The arguments of ``add``.
-N_FIELDS = 6
 
 
 @dataclass(frozen=True)
@@ -53,9 +51,9 @@ class _Column:
         return np.frombuffer(self.data, self._dtype).reshape(-1, *self._shape)
 
 
-def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
-    """``np.concatenate`` for contiguous arrays of one dtype, and several times quicker when they are short."""
-    return np.frombuffer(b"".join(parts), parts[0].dtype)  # type: ignore[arg-type]
+def _joined(vectors: tuple[Any, ...], dtype: Any) -> np.ndarray:
+    """``np.concatenate`` for contiguous vectors of this dtype, and several times quicker when they are short."""
+    return np.frombuffer(b"".join(vectors), dtype)
 
 
 class MonteCarloRolloutBuffer(BaseBuffer):
@@ -81,15 +79,14 @@ class MonteCarloRolloutBuffer(BaseBuffer):
             dict(observation_space.spaces) if isinstance(observation_space, spaces.Dict) else {None: observation_space}
         )
         step_bytes = n_envs * sum(4 * int(np.prod(space.shape or ())) for space in self._spaces.values())
-        self._pack_length = N_FIELDS * max(1, min(PACK_STEPS, PACK_BYTES // step_bytes))
+        self._pack_steps = max(1, min(PACK_STEPS, PACK_BYTES // step_bytes))
         # What a network is given and gives for one step: a discrete observation is one-hot, and each action has a logit.
         self._row_width = spaces.flatdim(observation_space) + spaces.flatdim(action_space)
         self.reset()
 
     def reset(self) -> None:
         super().reset()
-        # One flat list: a tuple for each step would keep the garbage collector busy.
-        self._waiting: list[Any] = []
+        self._waiting: list[tuple[Any, ...]] = []
         self._observations = {key: _Column() for key in self._spaces}
         self._columns = {name: _Column() for name in ("actions", "masks", "rewards", "dones", "envs")}
         self._infos: list[dict[str, Any] | None] = []
@@ -110,8 +107,8 @@ class MonteCarloRolloutBuffer(BaseBuffer):
 
         ``rewards`` are float32.
         """
-        self._waiting += observations, actions, masks, rewards, dones, counted
-        if len(self._waiting) >= self._pack_length:
+        self._waiting.append((observations, actions, masks, rewards, dones, counted))
+        if len(self._waiting) >= self._pack_steps:
             self.pack()
 
     def end_episodes(self, infos: list[dict[str, Any]], group: int, greedy: bool, keep_infos: bool) -> None:
@@ -142,11 +139,11 @@ class MonteCarloRolloutBuffer(BaseBuffer):
         )
 
     def _pack(self) -> None:
-        observations, actions, masks, rewards, dones, counted = (self._waiting[at::N_FIELDS] for at in range(N_FIELDS))
+        observations, actions, masks, rewards, dones, counted = zip(*self._waiting, strict=True)
         self._waiting = []
-        rows = _joined(counted).nonzero()[0]
+        rows = _joined(counted, bool).nonzero()[0]
         kept: Any = slice(None) if len(rows) == len(counted) * self.n_envs else rows
-        columns = {"actions": np.concatenate(actions), "rewards": _joined(rewards), "dones": _joined(dones)}
+        columns = {"actions": np.concatenate(actions), "rewards": _joined(rewards, np.float32), "dones": _joined(dones, bool)}
         if masks[0] is not None:
             columns["masks"] = np.concatenate(masks)
         columns = {name: values[kept] for name, values in columns.items()}

@@ -64,7 +64,7 @@ class Predictor:
         if policy.training:
             policy.set_training_mode(False)
         if quick is None and (masks is None or methods.maskable):
-            if methods.device.type != "cpu":
+            if not isinstance(policy.observation_space, spaces.Box):  # pixels are spared a second conversion
                 refuse_outside(policy.observation_space, self._as_rows(observation)[0])
             extra = {} if masks is None else {"action_masks": masks}
             actions, state = policy.predict(observation, state, episode_start, deterministic, **extra)

@@ -11,7 +11,7 @@ from torch import nn
 
 from sb3_reinforce.policies.features import UserFeatures
 from sb3_reinforce.policies.normalizer import ObservationNormalizer
-from sb3_reinforce.policies.steps import Observations, outside_space
+from sb3_reinforce.policies.steps import Observations, outside_space, sizes_of
 from sb3_reinforce.shortcuts import one_hot
 
 Features = Callable[[Observations], np.ndarray]
@@ -51,7 +51,7 @@ def flattened(space: spaces.Space, normalize_images: bool) -> Features:
     if isinstance(space, spaces.Dict):
         return partial(_joined, {key: flattened(part, normalize_images) for key, part in space.spaces.items()})
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        sizes = one_hot.sizes_of(space)
+        sizes = sizes_of(space)
         return partial(_one_hot, np.arange(len(sizes)).repeat(sizes), np.concatenate([np.arange(n) for n in sizes]))
     return _pixels if normalize_images and is_image_space(space) else _flat
 

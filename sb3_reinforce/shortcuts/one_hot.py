@@ -7,16 +7,12 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_reinforce.policies.methods import PolicyMethods
-from sb3_reinforce.policies.steps import outside_space
+from sb3_reinforce.policies.steps import outside_space, sizes_of
 
 #: Narrower rows are quicker to multiply out.
 MIN_WIDTH = 256
 #: So are rows with more ones than this in every ``MIN_WIDTH`` columns, such as a board's.
 MAX_ONES = 8
-
-
-def sizes_of(space: spaces.Discrete | spaces.MultiDiscrete) -> np.ndarray:
-    return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
 
 
 def is_worth_it(space: spaces.Space) -> bool:
