@@ -1,7 +1,9 @@
 """The other processes of a data-parallel run. Alone, every operation returns its input."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,20 @@ from numpy.typing import ArrayLike
 
 #: Up to this many are sent straight to every rank. That takes one round of messages, where an all-reduce takes several.
 FEW_VALUES = 2**16
+
+
+def polling_threads() -> list[int]:
+    """The ids of gloo's, on Linux."""
+    threads = []
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # another thread may end meanwhile
+            threads += [int(name.parent.name)] if name.read_bytes() == b"gloo_tcp_loop\n" else []
+    return threads
+
+
+def _schedule_as_usual(thread: int) -> None:
+    with suppress(ProcessLookupError):  # it ends with its process group
+        os.sched_setscheduler(thread, os.SCHED_OTHER, os.sched_param(0))
 
 
 class Ranks:
@@ -34,6 +50,20 @@ class Ranks:
         th.cuda.set_device(device)
         self._gpu = device
         return device
+
+    @contextmanager
+    def quick_exchanges(self) -> Iterator[None]:
+        """Inside this, on Linux, gloo's polling thread does not interrupt a running thread when it wakes.
+
+        If it interrupts the one that holds its lock, it spins for a whole time slice: ten times as long as an exchange.
+        """
+        with ExitStack() as undo:
+            for thread in polling_threads() if self.count > 1 else ():
+                with suppress(OSError):  # a sandbox may forbid it
+                    if os.sched_getscheduler(thread) == os.SCHED_OTHER:
+                        os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
+                        undo.callback(_schedule_as_usual, thread)
+            yield
 
     def _exchange_device(self) -> th.device:
         """The CPU, unless the group takes only GPU tensors, as NCCL does."""

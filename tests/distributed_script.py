@@ -12,7 +12,7 @@ from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_reinforce import REINFORCE, ActorCritic, AllActionsPolicyGradient, BaselineREINFORCE, ObservationNormalizer
-from sb3_reinforce.ranks import FEW_VALUES, Ranks
+from sb3_reinforce.ranks import FEW_VALUES, Ranks, polling_threads
 from tests.helpers import Tape, quick, textbook, wander, weights, whole_state
 from tests.test_ecosystem import Regularised
 
@@ -32,6 +32,10 @@ def message_of(function):
         function()
     except (RuntimeError, ValueError) as error:
         return str(error)
+
+
+def schedulers():
+    return {os.sched_getscheduler(thread) for thread in polling_threads()}
 
 
 def main(folder):
@@ -64,6 +68,9 @@ def main(folder):
     seen["unequal"] = message_of(lambda: quick(REINFORCE, env=wander(1 + rank)).learn(1))
     seen["episodes"] = len(quick(REINFORCE, env=wander(2), n_episodes=2).learn(total_episodes=18).ep_info_buffer)
     seen["n_steps"] = [REINFORCE("MlpPolicy", wander(2), natural_gradient=flag).n_steps for flag in (False, True)]
+    seen["schedulers"] = [schedulers()]
+    quick(REINFORCE).learn(1, lambda *_: seen["schedulers"].append(schedulers()))
+    seen["schedulers"].append(schedulers())
     seen["sums"] = [Ranks().sum(np.arange(size) * (rank + 1.0)) for size in (3, FEW_VALUES)]
 
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(seen))

@@ -63,6 +63,11 @@ def test_the_default_batch_is_shared_but_gives_each_rank_at_least_512_steps(rank
     assert ranks[0]["n_steps"] == [512 / 2, 2048 / 4]  # each has two envs
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux names and schedules threads so")
+def test_gloos_polling_thread_is_held_back_only_while_learning(ranks):
+    assert ranks[0]["schedulers"] == [{os.SCHED_OTHER}, {os.SCHED_BATCH}, {os.SCHED_OTHER}]
+
+
 def test_unequal_numbers_of_envs_are_refused(ranks):
     assert all("different numbers of envs" in rank["unequal"] for rank in ranks)
 

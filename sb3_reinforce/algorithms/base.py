@@ -386,17 +386,18 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
         self._silent_rank, threads = bool(self._ranks.index), thread_counts()
         try:
             callback.on_training_start(shared, globals())
-            while self._has_budget_left():
-                # Read before the batch, so that the last update of a schedule that falls to 0 still counts.
-                self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
-                shared["env"] = env = self._required_env()
-                if not self.collect_rollouts(env, callback, rollout_buffer, self.n_steps):  # type: ignore[arg-type]
-                    break
-                shared["iteration"] = iteration = iteration + 1
-                with self._one_update():
-                    self.train()
-                if log_interval and (iteration % log_interval == 0 or not self._has_budget_left()):
-                    self._dump_update(iteration)
+            with self._ranks.quick_exchanges():
+                while self._has_budget_left():
+                    # Read before the batch, so that the last update of a schedule that falls to 0 still counts.
+                    self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
+                    shared["env"] = env = self._required_env()
+                    if not self.collect_rollouts(env, callback, rollout_buffer, self.n_steps):  # type: ignore[arg-type]
+                        break
+                    shared["iteration"] = iteration = iteration + 1
+                    with self._one_update():
+                        self.train()
+                    if log_interval and (iteration % log_interval == 0 or not self._has_budget_left()):
+                        self._dump_update(iteration)
             self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
             callback.on_training_end()
         except KeyboardInterrupt:  # it may have come while the threads were being limited or given back

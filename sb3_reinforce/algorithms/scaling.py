@@ -127,8 +127,9 @@ class Scaling:
         """:param n_episodes: How many episodes began in the steps that the sample is from."""
         if not self.first_layers:
             return
-        statistics["episodes measured"] = statistics.get("episodes measured", 0) + n_episodes
-        lone = statistics["episodes measured"] <= 1 and ranks.count == 1
+        if ranks.count == 1:  # several ranks have several episodes
+            statistics["episodes measured"] = statistics.get("episodes measured", 0) + n_episodes
+        lone = ranks.count == 1 and statistics["episodes measured"] <= 1
         for steps in sample:
             previous: Any = None
             for name, rows in self._inputs(steps).items():
