@@ -2,12 +2,14 @@
 
 import time
 
+import numpy as np
 import torch as th
 
 from benchmarks import print_header, print_row
 from examples import tsp
 
 TOURS_PER_UPDATE = tsp.N_INSTANCES * tsp.GROUP_SIZE
+N_TURNS = 9
 
 
 def plain_update(encoder, optimizer):
@@ -30,8 +32,7 @@ def plain_update(encoder, optimizer):
     optimizer.step()
 
 
-def tours_per_second(train, n_updates=20):
-    train(1)
+def tours_per_second(train, n_updates):
     began = time.perf_counter()
     train(n_updates)
     return n_updates * TOURS_PER_UPDATE / (time.perf_counter() - began)
@@ -42,11 +43,15 @@ def main():
     optimizer = th.optim.Adam(encoder.parameters(), tsp.LEARNING_RATE)
     pointer = uncached.policy.features_extractor
     pointer.encoder = pointer.encoder.module
-    peer = tours_per_second(lambda count: [plain_update(encoder, optimizer) for _ in range(count)])
+    trainers = {
+        "A plain PyTorch loop": lambda count: [plain_update(encoder, optimizer) for _ in range(count)],
+        "With `CachedEncoder`": lambda count: cached.learn(total_episodes=count * TOURS_PER_UPDATE),
+    }
+    # They take turns, as the machine's speed drifts.
+    peer, ours = np.median([[tours_per_second(train, 10) for train in trainers.values()] for _ in range(N_TURNS)], axis=0)
+    without = tours_per_second(lambda count: uncached.learn(total_episodes=count * TOURS_PER_UPDATE), 1)
     print_header("Training", "Tours per second", "x the plain loop")
-    print_row("A plain PyTorch loop", f"{peer:,.0f}", "")
-    for name, model, n_updates in (("With `CachedEncoder`", cached, 20), ("Without it", uncached, 1)):
-        rate = tours_per_second(lambda count, model=model: model.learn(total_episodes=count * TOURS_PER_UPDATE), n_updates)
+    for name, rate in zip([*trainers, "Without it"], (peer, ours, without), strict=True):
         print_row(name, f"{rate:,.0f}", f"{rate / peer:.2f}")
 
 

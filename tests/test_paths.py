@@ -79,6 +79,20 @@ def test_fast_and_torch_paths_pick_the_same_actions(
 
 
 @cases
+def test_the_loss_and_its_gradient_are_those_of_evaluate_actions(policy, observation_space, action_space, policy_kwargs):
+    model = build(REINFORCE, policy, observation_space, action_space, policy_kwargs).learn(1)
+    randomise(model.policy)
+    methods = stock.methods_of(model.policy)
+    data = methods.to_torch(model.rollout_buffer.get().steps(slice(None)))
+    masks = {} if data.action_masks is None else dict(action_masks=data.action_masks)
+    defined = model.policy.evaluate_actions(data.observations, data.actions, **masks)[1:]
+    for ours, theirs in zip(methods.log_prob_and_entropy(data), defined, strict=True):
+        th.testing.assert_close(ours, theirs)
+        settings = dict(inputs=list(model.policy.parameters()), retain_graph=True, materialize_grads=True)
+        th.testing.assert_close(*(th.autograd.grad(one.sum(), **settings) for one in (ours, theirs)), atol=1e-4, rtol=1e-4)
+
+
+@cases
 def test_predict_is_the_policys_predict(policy, observation_space, action_space, policy_kwargs):
     model = build(REINFORCE, policy, observation_space, action_space, policy_kwargs).learn(40)
     randomise(model.policy, 0.2)

@@ -43,10 +43,11 @@ class CachedEncoder(nn.Module):
             _, firsts, places = np.unique(_row_keys(x), return_index=True, return_inverse=True)
             return self._encode(x[firsts]).index_select(0, th.as_tensor(places, device=x.device))
         tables = [table for part in parts for table in (part._parameters, part._buffers) if table]
-        state = [tensor for table in tables for tensor in table.values() if tensor is not None]
+        state = [tensor.flatten() for table in tables for tensor in table.values() if tensor is not None]
+        state_bytes = th.cat(state or [x.new_zeros(1)]).view(th.uint8)
         context = x.shape[1:], x.dtype, x.device, self.module.training
-        if self._memory is None or not self._memory.is_for(state, context):
-            self._memory = _Memory(state, context)
+        if self._memory is None or not self._memory.is_for(state_bytes, context):
+            self._memory = _Memory(state_bytes, context)
         memory, keys = self._memory, _row_keys(x).tolist()
         if new := {key: row for row, key in enumerate(keys) if key not in memory.rows}:
             memory.add(list(new), self._encode(x[list(new.values())]))
@@ -82,14 +83,15 @@ def _row_keys(x: th.Tensor) -> np.ndarray:
 class _Memory:
     """Results by row, for one state of the module."""
 
-    def __init__(self, state: list[th.Tensor], context: tuple[Any, ...]) -> None:
-        self._state, self._context = [tensor.clone() for tensor in state], context
+    def __init__(self, state_bytes: th.Tensor, context: tuple[Any, ...]) -> None:
+        self._state_bytes, self._context = state_bytes, context
         self.rows: dict[bytes, th.Tensor] = {}
         self.n_bytes = 0
 
-    def is_for(self, state: list[th.Tensor], context: tuple[Any, ...]) -> bool:
-        # By value: an edit through .data or through NumPy leaves no other sign.
-        return context == self._context and len(state) == len(self._state) and all(map(th.equal, state, self._state))
+    def is_for(self, state_bytes: th.Tensor, context: tuple[Any, ...]) -> bool:
+        # By value: an edit through .data or through NumPy leaves no other sign. th.equal is several times slower.
+        alike = context == self._context and len(state_bytes) == len(self._state_bytes)
+        return alike and not (state_bytes ^ self._state_bytes).max()
 
     def add(self, keys: list[bytes], results: th.Tensor) -> None:
         results = results.clone()  # they may be a view of something larger

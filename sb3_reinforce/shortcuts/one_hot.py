@@ -82,6 +82,9 @@ class OneHotMethods(PolicyMethods):
         super().__init__(methods.policy, methods.q_net, stock=True)
         self._features = features
 
+    def _stock_features(self, observations: th.Tensor) -> Any:
+        return self._features(observations.numpy())
+
     def _stock_distribution(self, observations: th.Tensor) -> Any:
-        latent = self.policy.mlp_extractor.policy_net(self._features(observations.numpy()))
+        latent = self.policy.mlp_extractor.policy_net(self._stock_features(observations))
         return self.policy._get_action_dist_from_latent(latent)
