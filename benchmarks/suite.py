@@ -52,9 +52,7 @@ def make_env(task):
 
 def first_seed(task, natural_gradient):
     """The lowest that had not been tried when the defaults for such a task were last changed."""
-    if not natural_gradient:
-        return 20
-    return 40 if isinstance(make_env(task).action_space, gym.spaces.Box) else 30
+    return 50 if natural_gradient or task in ("Walker2d-v5", "HalfCheetah-v5") else 20
 
 
 def ours(task, natural_gradient, seed):

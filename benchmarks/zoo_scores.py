@@ -62,7 +62,7 @@ def main() -> None:
     choices = ["reinforce", "baseline_reinforce", "actor_critic", "natural"]
     parser.add_argument("--settings", nargs="+", choices=choices, default=["baseline_reinforce"])
     parser.add_argument("--envs", nargs="+", default=MUJOCO)
-    parser.add_argument("--seeds", nargs="+", type=int, default=range(30, 35))
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(50, 55))
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--output", type=Path, default=Path("runs/zoo_scores"))
     args = parser.parse_args()

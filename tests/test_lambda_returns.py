@@ -102,8 +102,8 @@ def test_the_default_natural_step_shortens_at_the_end_of_each_call_of_learn(spac
     model.reward_hook = lambda episode: np.random.normal(size=5)  # so that the policy never becomes certain
     for _ in range(2):
         model.learn(**budget, callback=seen, reset_num_timesteps=False)
-    shares = [1] * 8 + [0.08 + 0.92 * 2 / 3, 0.08 + 0.92 / 3]
-    np.testing.assert_allclose(np.array(seen.kls) / first, shares * 2, rtol=0.3)
+    ceilings = 0.025 * np.square([1] * 5 + [0.85, 0.7, 0.55, 0.4, 0.25])
+    np.testing.assert_allclose(seen.kls, np.tile(ceilings.clip(max=first), 2), rtol=0.3)
 
 
 @pytest.mark.parametrize(("n_steps", "critic_steps"), [(500, 3), (5200, 5), (20_000, 16)])

@@ -9,7 +9,7 @@ from sb3_reinforce import REINFORCE, AllActionsPolicyGradient, BaselineREINFORCE
 from sb3_reinforce.estimators.batch import Batch
 from sb3_reinforce.estimators.normalization import LocalNormalizer
 from sb3_reinforce.ranks import Ranks
-from tests.helpers import quick, wander
+from tests.helpers import THREE_CHOICES, TWO_FORCES, quick, wander
 
 episode_lengths = st.lists(st.integers(1, 8), min_size=1, max_size=4).map(np.array)
 seeds = st.integers(0, 2**31)
@@ -19,7 +19,7 @@ USUAL_SQUARE = 4.0
 def divisors(rewards, values, lengths, gamma=0.9, gae_lambda=0.8):
     batch = Batch(None, np.arange(len(rewards)), rewards, lengths, None, None, {}, 1, 1)
     batch.values = values
-    normalizer = LocalNormalizer({"advantage_square": (USUAL_SQUARE, 1.0)}, Ranks(), gamma, gae_lambda)
+    normalizer = LocalNormalizer({"advantage_square": (USUAL_SQUARE, 1.0)}, Ranks(), gamma, gae_lambda, floor=0.15)
     return 1 / normalizer(np.ones(len(rewards)), batch)
 
 
@@ -29,7 +29,7 @@ def test_the_divisor_is_the_documented_running_size(lengths, gamma, gae_lambda, 
     for r, v in zip(*(np.split(part, lengths.cumsum()[:-1]) for part in (rewards, values)), strict=True):
         trace, square = 0.0, USUAL_SQUARE
         for t in range(len(r)):
-            expected.append((square + 0.03 * USUAL_SQUARE) ** 0.5)
+            expected.append((square + 0.15 * USUAL_SQUARE) ** 0.5)
             square += (trace**2 - square) / 30
             if t + 1 < len(r):
                 trace = gamma * gae_lambda * trace + r[t] + gamma * v[t + 1] - v[t]
@@ -45,6 +45,11 @@ def test_no_action_affects_its_own_divisor(lengths, seed):
     later_or_elsewhere = (rows > row) | (episodes != episodes[row])
     changed = divisors(rewards + 50 * (later_or_elsewhere | (rows == row)), values - 30 * later_or_elsewhere, lengths)
     assert changed[row] == divisors(rewards, values, lengths)[row]
+
+
+@pytest.mark.parametrize(("actions", "floor"), [(THREE_CHOICES, 0.03), (TWO_FORCES, 0.15)])
+def test_the_floor_follows_the_action_space(actions, floor):
+    assert quick(BaselineREINFORCE, env=wander(action_space=actions), natural_gradient=True)._normalizer().floor == floor
 
 
 def test_it_is_the_default_only_for_natural_steps_on_lambda_returns():

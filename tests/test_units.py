@@ -232,6 +232,12 @@ def test_sigma_starts_at_a_share_of_the_range_unless_it_is_given():
     assert REINFORCE("MlpPolicy", Dial(5, 35), policy_kwargs=dict(log_std_init=-1)).policy.log_std.item() == -1
 
 
+@pytest.mark.parametrize(("n_actions", "share"), [(4, 0.3), (6, 0.2), (8, 0.15), (30, 0.15)])
+def test_many_actions_start_with_less_noise_each(n_actions, share):
+    policy = REINFORCE("MlpPolicy", Wander(action_space=spaces.Box(0, 10, (n_actions,)))).policy
+    np.testing.assert_allclose(policy.log_std.exp().detach(), 10 * share, rtol=1e-6)
+
+
 @pytest.mark.parametrize("algorithm", [REINFORCE, ActorCritic])
 @pytest.mark.parametrize("policy", ["MlpPolicy", SubclassedPolicy])
 def test_an_integer_box_gets_whole_numbers(algorithm, policy):

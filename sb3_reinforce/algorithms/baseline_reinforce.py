@@ -35,8 +35,11 @@ STEP_FOR_BOXES = 0.025, 0.3
 STEP_FOR_CHOICES = 0.01, 2.0
 #: Discrete observations make the first layer a table whose entries are each seen rarely. Damping would hold them still.
 STEP_FOR_TABLES = 0.01, 0.03
-#: Long steps find a good policy and short ones refine it: over this last part of learn(), target_kl falls to this share.
-REFINING_PART, LAST_KL_SHARE = 0.3, 0.08
+#: See ``LocalNormalizer``. A walker must also learn from its stumbles, which a low floor all but ignores.
+LOCAL_FLOOR, LOCAL_FLOOR_FOR_BOXES = 0.03, 0.15
+#: Long steps find a good policy and short ones refine it. Over this last part of learn(), a ceiling on target_kl falls
+#: from the first of these to the second, evenly in the step's length.
+REFINING_PART, KL_CEILINGS = 0.6, (0.025, 0.00025)
 
 
 class BaselineREINFORCE(REINFORCE):
@@ -63,8 +66,8 @@ class BaselineREINFORCE(REINFORCE):
     :param reward_to_go: False judges every step by the whole episode's return, G_0.
     :param stepwise: After a batch, update once for each step, in order, as the book's pseudocode does.
     :param natural_gradient: Precondition by the Fisher matrix and step to a fixed KL, in place of a learning rate.
-    :param target_kl: The mean KL divergence of a natural step, as a number or a schedule. By default it falls towards the
-        end of each call of ``learn``.
+    :param target_kl: The mean KL divergence of a natural step, as a number or a schedule. By default it falls over the
+        last part of each call of ``learn``.
     :param cg_max_steps: The conjugate-gradient iterations of a natural step.
     :param cg_damping: What a natural step adds to the Fisher matrix's diagonal.
     :param auto_scale: Learn alike in any units of observation, action and reward. By default on, unless the optimizer is SGD.
@@ -190,7 +193,8 @@ class BaselineREINFORCE(REINFORCE):
 
     def _normalizer(self) -> Normalizer:
         if self.normalize_advantage == "local":
-            return LocalNormalizer(self.running_statistics, self._ranks, self.gamma, self.gae_lambda)
+            floor = LOCAL_FLOOR_FOR_BOXES if isinstance(self.action_space, spaces.Box) else LOCAL_FLOOR
+            return LocalNormalizer(self.running_statistics, self._ranks, self.gamma, self.gae_lambda, floor)
         return super()._normalizer()
 
     def _natural_defaults(self) -> dict[str, Any]:
@@ -199,8 +203,8 @@ class BaselineREINFORCE(REINFORCE):
             first_kl, damping = STEP_FOR_TABLES
         # SB3's progress also counts earlier calls, so training in many short calls would only ever take short steps.
         share_left = self._current_progress_remaining / (self._first_progress or 1.0)
-        target_kl = first_kl * float(np.interp(share_left, [0, REFINING_PART], [LAST_KL_SHARE, 1]))
-        return super()._natural_defaults() | {"target_kl": target_kl, "cg_damping": damping}
+        ceiling = float(np.interp(share_left, [0, REFINING_PART], np.sqrt(KL_CEILINGS[::-1]))) ** 2
+        return super()._natural_defaults() | {"target_kl": min(first_kl, ceiling), "cg_damping": damping}
 
     def _default_critic_effort(self, learner: Learner) -> tuple[int, float]:
         if self.natural_gradient:

@@ -243,8 +243,8 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         return LEARNING_RATE * min(growth, MAX_RATE_GROWTH), CRITIC_LEARNING_RATE * min(growth, MAX_CRITIC_RATE_GROWTH)
 
     def _batch_growth(self) -> float:
-        """Each env plays at least one episode, so more envs mean a less noisy gradient, which bears a longer step."""
-        return (self.n_envs * self._ranks.count) ** 0.5
+        """A less noisy gradient bears a longer step. Each env plays at least one episode, and each rank a whole batch."""
+        return self.n_envs**0.5 * self._ranks.count
 
     def _setup_model(self) -> None:
         self._baseline = self._resolve_baseline()

@@ -21,8 +21,9 @@ from sb3_reinforce.ranks import Ranks
 from sb3_reinforce.shortcuts.numpy_network import NumpyNetwork
 from sb3_reinforce.shortcuts.one_hot import OneHotRows
 
-#: Sigma starts at this share of a ``Box``'s half-range.
-INITIAL_SIGMA = 0.6
+#: Each sigma starts at a share of its ``Box``'s half-range. The noise of many actions adds up, so they divide this total
+#: among them, within these limits.
+TOTAL_SIGMA, SIGMA_LIMITS = 2.4, (0.3, 0.6)
 WIDEST_SIGMA = 5
 #: Log sigma has much further to go than any one weight, so its steps are this many times longer.
 LOG_SIGMA_STEP = 4.0
@@ -45,7 +46,8 @@ def start_in_action_range(policy: Any, keep_sigma: bool) -> None:
     if (action_range := layers.action_range(policy)) is None:
         return
     middle, half_range = (th.as_tensor(part, dtype=th.float32) for part in action_range)
-    layer, log_sigma = policy.action_net, (INITIAL_SIGMA * half_range).log()
+    share = float(np.clip(TOTAL_SIGMA / len(middle), *SIGMA_LIMITS))
+    layer, log_sigma = policy.action_net, (share * half_range).log()
     layer.weight[: len(middle)] *= half_range[:, None]
     layer.bias[: len(middle)] = layer.bias[: len(middle)] * half_range + middle
     if keep_sigma:

@@ -16,8 +16,8 @@ Statistics = dict[str, Any]
 MEAN_DECAY = 0.7
 SCALE_DECAY = 0.999
 ROUNDING = 1e-10
-#: A local size is over about this many steps, and its square is raised by this share of the usual one.
-LOCAL_STEPS, LOCAL_FLOOR = 30, 0.03
+#: A local size is over about this many steps.
+LOCAL_STEPS = 30
 #: The usual square is at least this share of the long-run one, or the first reward after a long gap would overflow.
 SMALLEST_SHARE = 1e-6
 
@@ -145,11 +145,13 @@ class LocalNormalizer(RunningNormalizer):
 
     Otherwise the noise of an episode's eventful parts drowns what there is to learn in its calm ones. A step's divisor
     is known before its action is drawn, so this only reweights the steps: calm ones count for more.
+
+    :param floor: The share of the usual square that is added to each local one. It limits how much more.
     """
 
-    def __init__(self, statistics: Statistics, ranks: Ranks, gamma: float, gae_lambda: float) -> None:
+    def __init__(self, statistics: Statistics, ranks: Ranks, gamma: float, gae_lambda: float, floor: float) -> None:
         super().__init__(statistics, ranks, centre=False)
-        self.gamma, self.gae_lambda = gamma, gae_lambda
+        self.gamma, self.gae_lambda, self.floor = gamma, gae_lambda, floor
         self._recent = RunningMean(statistics, "recent_advantage_square", MEAN_DECAY)
 
     def _remember(self, square: float) -> None:
@@ -165,4 +167,4 @@ class LocalNormalizer(RunningNormalizer):
         # An advantage sums the errors that follow a step. The same sum of those before it has the same spread.
         mirrored = discounted_history(errors, lengths, self.gamma * self.gae_lambda)
         local = (1 - decay) * discounted_history(mirrored**2, lengths, decay) + usual * decay**batch.timesteps
-        return np.sqrt(local + LOCAL_FLOOR * usual)
+        return np.sqrt(local + self.floor * usual)

@@ -30,18 +30,26 @@ LunarLander-v3:
   <<: *natural
   n_timesteps: 500000
 
-# Each of these five takes less time than PPO needs for a million steps.
-Hopper-v5: &mujoco
+# Each of these five takes a little less time than PPO needs for a million steps.
+Walker2d-v5: &mujoco
   <<: *natural
-  n_timesteps: 4200000
-  n_steps: 6000
+  n_timesteps: 5500000
+  n_envs: 4
+  n_steps: 1000
   gae_lambda: 0.95
 
-Walker2d-v5: *mujoco
+Hopper-v5:
+  <<: *mujoco
+  n_timesteps: 4800000
+  ent_coef: 0.001
+  policy_kwargs: "dict(net_arch=[128, 128], log_std_init=-0.7)"
 
+# Without the entropy bonus, sigma vanishes long before the end.
 HalfCheetah-v5:
   <<: *mujoco
-  n_timesteps: 7500000
+  n_timesteps: 6700000
+  ent_coef: 0.003
+  policy_kwargs: "dict(net_arch=[128, 128])"
 
 # The best stroke pays only over a whole episode, so each episode tries one perturbed linear policy.
 Swimmer-v5:
@@ -56,12 +64,10 @@ Swimmer-v5:
 # The contact forces are three quarters of the observation, and add more noise than they are worth.
 Ant-v5:
   <<: *mujoco
-  n_timesteps: 2600000
+  n_timesteps: 3800000
   env_kwargs: {include_cfrc_ext_in_observation: false}
-  n_steps: 3000
   gamma: 0.99
   gae_lambda: 0.9
-  policy_kwargs: "dict(log_std_init=-1.2)"
 
 # The usual preprocessing; nothing here is tuned. AtariWrapper skips frames, so the game itself must not.
 atari:
