@@ -173,3 +173,17 @@ def test_a_normaliser_inside_it_is_updated_as_it_is_outside():
         return weights(quick(BaselineREINFORCE, policy_kwargs=policy_kwargs).learn(40))
 
     np.testing.assert_allclose(learned(CachedEncoder), learned(nn.Sequential), atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [th.float32, th.bfloat16])
+@th.no_grad()
+def test_a_change_of_a_large_integer_or_of_a_shape_is_noticed(dtype):
+    module, x = nn.Linear(2, 2, dtype=dtype), th.zeros(1, 2, dtype=dtype)
+    module.register_buffer("count", th.tensor([[2**24, 0]]))
+    module.register_forward_hook(lambda *_: module.count.sum(dim=0, keepdim=True))
+    cached = CachedEncoder(module)
+    assert cached(x).tolist() == [[2**24, 0]]
+    module.count += 1
+    assert cached(x).tolist() == [[2**24 + 1, 1]]
+    module.count = module.count.T
+    assert cached(x).tolist() == [[2**24 + 2]]

@@ -226,3 +226,9 @@ def test_online_learning_follows_weights_that_a_callback_replaces_or_freezes():
     model.learn(40, meddle)
     assert not np.array_equal(*seen)
     assert (weights(model) != seen[1]).sum() == 4 * 65  # the two last layers
+
+
+def test_a_logit_of_minus_infinity_has_no_entropy():
+    model = quick(REINFORCE, ent_coef=0.1)
+    model.policy.action_net.register_forward_hook(lambda *seen: 0 * seen[2] + th.tensor([0, 0, -th.inf]))
+    assert model.learn(1).logger.name_to_value["train/entropy_loss"] == pytest.approx(-np.log(2))

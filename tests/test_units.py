@@ -353,13 +353,13 @@ def test_an_onnx_export_acts_as_predict_does_in_the_envs_units(policy_kwargs, tm
 
 
 class Resting(gym.ObservationWrapper):
-    """The last input lies at 0.5 with a trace of jitter, except in this share of the steps."""
+    """The last input lies at 0.5 with a trace of jitter, except in this share of the steps, when it is up to 1 more."""
 
     moving_share = 0.0
 
     def observation(self, observation):
         size = 1 if self.np_random.random() < self.moving_share else 1e-5
-        return np.float32([*observation[:2], 0.5 + size * observation[2]])
+        return np.float32([*observation[:2], 0.5 + size * abs(observation[2])])
 
 
 def test_an_input_that_rests_for_most_of_a_first_batch_is_scaled_by_its_movement():
@@ -368,37 +368,51 @@ def test_an_input_that_rests_for_most_of_a_first_batch_is_scaled_by_its_movement
     assert measured(rows).scale == pytest.approx(rows.std())
 
 
-@pytest.mark.parametrize("algorithm", [REINFORCE, BaselineREINFORCE, ActorCritic])
-@pytest.mark.parametrize("share", [0.05, 1])
-def test_an_input_that_starts_to_move_does_not_swamp_its_layer(algorithm, share):
-    env = Resting(Wander())
+def frozen(algorithm, env):
+    """A model that only measures, after 1,000 steps, and its first layers."""
     rates = dict(learning_rate=0.0) | ({} if algorithm is REINFORCE else dict(critic_learning_rate=0.0))
     model = algorithm("MlpPolicy", env, seed=0, **rates).learn(1000)
-    layers = [model.policy.mlp_extractor.policy_net[0], model.policy.mlp_extractor.value_net[0]][: len(rates)]
-    at_rest = th.tensor([0.1, -0.2, 0.5])
+    return model, [model.policy.mlp_extractor.policy_net[0], model.policy.mlp_extractor.value_net[0]][: len(rates)]
+
+
+@pytest.mark.parametrize("algorithm", [REINFORCE, BaselineREINFORCE, ActorCritic])
+@pytest.mark.parametrize("share", [0.3, 1])
+def test_an_input_that_starts_to_move_does_not_swamp_its_layer(algorithm, share):
+    (model, layers), at_rest = frozen(algorithm, env := Resting(Wander())), th.tensor([0.1, -0.2, 0.500005])
     before = [layer(at_rest).detach() for layer in layers]
     assert all(layer.weight[:, 2].norm() > 1e5 for layer in layers)
     env.moving_share = share
     model.learn(6000)
-    deviation = (share / 3) ** 0.5
+    deviation = (share / 3 - share**2 / 4) ** 0.5
     for layer, expected in zip(layers, before, strict=True):
-        # SB3 draws each column with a norm of sqrt(2), and the measured deviation is still catching up.
-        assert 1 < layer.weight[:, 2].norm() * deviation < 5
-        np.testing.assert_allclose(layer(at_rest).detach(), expected, atol=0.2)
+        # SB3 draws each column with a norm of sqrt(2), and the scale may double before the next shrinking.
+        assert 1 < layer.weight[:, 2].norm() * deviation < 4
+        np.testing.assert_allclose(layer(at_rest).detach(), expected, atol=0.1)
 
 
-def test_weights_that_the_user_set_are_kept_when_an_input_starts_to_move():
-    model = quick(BaselineREINFORCE, env=(env := Resting(Wander())), learning_rate=0.0, critic_learning_rate=0.0)
-    randomise(model.policy)
+@pytest.mark.parametrize("algorithm", [REINFORCE, ActorCritic])
+def test_recurring_spikes_leave_an_inputs_weights_alone(algorithm):
+    model, _ = frozen(algorithm, env := Resting(Wander()))
+    before, env.moving_share = weights(model), 0.02
+    np.testing.assert_array_equal(weights(model.learn(20_000)), before)
+    assert InputMoments(*model.running_statistics["inputs of mlp_extractor.policy_net.0"]).scale[2] > 1000 * 1e-5
+
+
+@pytest.mark.parametrize(("steps_before", "size"), [(0, 1e5), (200, 0.2)])
+def test_weights_that_the_user_set_are_kept_when_an_input_starts_to_move(steps_before, size):
+    model = BaselineREINFORCE("MlpPolicy", env := Resting(Wander()), 0.0, critic_learning_rate=0.0, seed=0)
+    randomise(model.learn(steps_before).policy, 0.2)
+    model.policy.mlp_extractor.policy_net[0].weight.data[:, 2] = size
     before = weights(model.learn(200))
     env.moving_share = 1
-    np.testing.assert_array_equal(weights(model.learn(400)), before)
+    np.testing.assert_array_equal(weights(model.learn(4000)), before)
 
 
 def test_estimating_a_gradient_leaves_the_policy_when_an_input_starts_to_move():
     model = quick(REINFORCE, env=(env := Resting(Wander()))).learn(200)
     before, env.moving_share = weights(model), 1
-    model.estimate_gradient(fit_baseline=True)
+    for _ in range(20):
+        model.estimate_gradient(fit_baseline=True)
     np.testing.assert_array_equal(weights(model), before)
 
 

@@ -182,19 +182,17 @@ class Scaling:
     @th.no_grad()
     def shrink_outgrown_weights(self, statistics: Statistics, names: tuple[str, ...]) -> None:
         """Weights that were made for the jitter of an input at rest would swamp their layer when it moves."""
-        for name, (_, weight, bias, _) in self.first_layers.items():
-            if not (moments := self._moments(statistics, name)):
+        spared = [name for name in self._networks if name not in names or statistics.get(f"{name} was set")]
+        kept = {weight for name in spared for weight in self._networks[name].parameters}
+        for name, layer in self.first_layers.items():
+            if layer.weight in kept or not (moments := self._moments(statistics, name)):
                 continue
-            before = Footing(*statistics.get(f"footing of {name}", np.zeros((3, weight.shape[1]))))
-            after, factor = before.following(moments)
-            if factor.min() < 1:
-                owners = [owner for owner, network in self._networks.items() if weight in set(network.parameters)]
-                if any(owner not in names or statistics.get(f"{owner} was set") for owner in owners):
-                    continue
-                if bias is not None:  # at rest, the layer gives what it gave
-                    bias.add_(weight.double() @ th.as_tensor((1 - factor) * before.centre, device=weight.device))
-                weight.mul_(th.as_tensor(factor, device=weight.device))
-            statistics[f"footing of {name}"] = np.array(after)
+            key, shape = f"footing of {name}", (len(Footing._fields), layer.weight.shape[1])
+            table = statistics[key] if np.shape(statistics.get(key, ())) == shape else np.zeros(shape)
+            if (columns := np.flatnonzero(Footing(*table).is_outdated(moments))).size:
+                statistics[key] = table = table.copy()
+                outdated = InputMoments(*(part[columns] for part in moments))
+                table[:, columns] = _renew_footing(layer, columns, Footing(*table[:, columns]), outdated)
 
     @th.no_grad()
     def rescale_critic(self, factor: float, shift: float = 0.0) -> None:
@@ -203,6 +201,16 @@ class Scaling:
             layer.weight.mul_(factor)
             if layer.bias is not None:
                 layer.bias.mul_(factor).add_(shift)
+
+
+def _renew_footing(layer: layers.Layer, columns: np.ndarray, before: Footing, moments: InputMoments) -> Footing:
+    weights = layer.weight[:, columns].double()
+    after, factor = before.renewed(moments, weights.norm(dim=0).cpu().numpy())
+    shrunk = weights * weights.new_tensor(factor)
+    layer.weight[:, columns] = shrunk.to(layer.weight.dtype)
+    if layer.bias is not None:  # at rest, the layer gives what it gave
+        layer.bias.add_((weights - shrunk) @ weights.new_tensor(before.centre))
+    return after
 
 
 def _joined(moments: InputMoments, rows: np.ndarray | OneHotRows, *settings: Any) -> np.ndarray:

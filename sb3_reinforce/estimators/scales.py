@@ -19,7 +19,9 @@ SMALLEST_SCALE = 1e-18
 #: An input this many deviations from 0 in a lone episode may have another level in the next, unless this many steps pass.
 LEVEL, LEVEL_PATIENCE = 20, 4000
 #: A scale that grows this much was that of an input at rest. It must be above RARE_FEATURE_SIZE / 2, a one-hot input's most.
-OUTGROWN = 30
+OUTGROWN, OUTGROWN_AGAIN = 30, 2
+#: Above this kurtosis, an input's scale is owed to spikes in under about a tenth of the steps.
+SPIKY = 20
 REWARD_STRETCH_STEPS = 1000
 REWARD_STRETCHES = 4
 
@@ -92,19 +94,28 @@ def _typical_sizes(deviations: np.ndarray) -> np.ndarray:
 
 
 class Footing(NamedTuple):
-    """For each input of a layer: the centre and scale that its weights were made for, and the scale that they can bear."""
+    """For each input of a layer, what its weights were made for. All is 0 until its scale is known."""
 
     centre: np.ndarray
     scale: np.ndarray
-    limit: np.ndarray
+    #: The weights' norm times that scale, at its largest.
+    size: np.ndarray
+    #: The factor by which the scale may grow.
+    allowance: np.ndarray
 
-    def following(self, moments: InputMoments) -> tuple["Footing", np.ndarray]:
-        """The next footing, and the factor for each input's weights. Once outgrown, they follow every new height."""
-        scale = moments.scale * moments.settled
-        moves, known = scale > self.limit, self.limit > 0
-        factor = np.divide(self.scale, scale, out=np.ones_like(scale), where=moves & known)
-        moved = moments.centre, scale, np.where(known, scale, OUTGROWN * scale)
-        return Footing(*np.where(moves, moved, self)), factor
+    def is_outdated(self, moments: InputMoments) -> np.ndarray:
+        """Spikes alone outdate nothing: the weights still suit the other steps."""
+        widespread = moments.fourth < SPIKY * moments.second**2
+        return (moments.scale * moments.settled > self.allowance * self.scale) & (widespread | (self.scale == 0))
+
+    def renewed(self, moments: InputMoments, norms: np.ndarray) -> tuple["Footing", np.ndarray]:
+        """For outdated inputs: the next footing, and the factor for their weights, which now have these ``norms``."""
+        scale = moments.scale
+        # Learning, or the user, may have made them suit the new scale already.
+        swamps = (self.scale > 0) & (norms * scale > self.allowance / 2 * self.size)
+        factor = np.where(swamps, self.scale / scale, 1)
+        centre, allowance = np.where(swamps, self.centre, moments.centre), np.where(swamps, OUTGROWN_AGAIN, OUTGROWN)
+        return Footing(centre, scale, np.maximum(self.size, factor * norms * scale), allowance), factor
 
 
 class RewardSize(NamedTuple):

@@ -43,9 +43,9 @@ class CachedEncoder(nn.Module):
             _, firsts, places = np.unique(_row_keys(x), return_index=True, return_inverse=True)
             return self._encode(x[firsts]).index_select(0, th.as_tensor(places, device=x.device))
         tables = [table for part in parts for table in (part._parameters, part._buffers) if table]
-        state = [tensor.flatten() for table in tables for tensor in table.values() if tensor is not None]
-        state_bytes = th.cat(state or [x.new_zeros(1)]).view(th.uint8)
-        context = x.shape[1:], x.dtype, x.device, self.module.training
+        state = [tensor for table in tables for tensor in table.values() if tensor is not None]
+        state_bytes = _joined_bytes(state, x.device)
+        context = x.shape[1:], x.dtype, x.device, self.module.training, [(tensor.shape, tensor.dtype) for tensor in state]
         if self._memory is None or not self._memory.is_for(state_bytes, context):
             self._memory = _Memory(state_bytes, context)
         memory, keys = self._memory, _row_keys(x).tolist()
@@ -73,6 +73,12 @@ def _mixes_rows(module: nn.Module) -> bool:
     return isinstance(module, _BatchNorm) or (isinstance(module, _DropoutNd) and module.p > 0)
 
 
+def _joined_bytes(tensors: list[th.Tensor], device: th.device) -> th.Tensor:
+    """Never empty. Joining converts all to the widest float, which holds a byte exactly, but not an integer."""
+    parts = [one.flatten() if one.is_floating_point() else one.flatten().contiguous().view(th.uint8) for one in tensors]
+    return th.cat([*parts, th.zeros(1, dtype=th.uint8, device=device)]).view(th.uint8)
+
+
 def _row_keys(x: th.Tensor) -> np.ndarray:
     """Each row's bytes, as one value."""
     # contiguous() would leave the stride of a lone entry as it is, which view() refuses.
@@ -90,8 +96,7 @@ class _Memory:
 
     def is_for(self, state_bytes: th.Tensor, context: tuple[Any, ...]) -> bool:
         # By value: an edit through .data or through NumPy leaves no other sign. th.equal is several times slower.
-        alike = context == self._context and len(state_bytes) == len(self._state_bytes)
-        return alike and not (state_bytes ^ self._state_bytes).max()
+        return context == self._context and not (state_bytes ^ self._state_bytes).max()
 
     def add(self, keys: list[bytes], results: th.Tensor) -> None:
         results = results.clone()  # they may be a view of something larger

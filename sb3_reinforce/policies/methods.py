@@ -118,7 +118,8 @@ class PolicyMethods:
         if data.action_masks is not None:
             logits = logits.masked_fill(~data.action_masks, ILLEGAL_LOGIT)
         log_probs = logits.log_softmax(dim=1)
-        return log_probs.gather(1, data.actions.long().view(-1, 1))[:, 0], -(log_probs.exp() * log_probs).sum(dim=1)
+        entropy = -(log_probs.exp() * log_probs.clamp(min=th.finfo(log_probs.dtype).min)).sum(dim=1)  # 0 * -inf is NaN
+        return log_probs.gather(1, data.actions.long().view(-1, 1))[:, 0], entropy
 
     def _evaluate(self, data: Steps, n_episodes: int) -> tuple[th.Tensor, th.Tensor]:
         if self._by_distribution(data):
