@@ -95,7 +95,7 @@ def ranks(seeds):
     one_rank_seconds = None
     for count in (1, 2):
         launch = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--nproc-per-node={count}"]
-        command = [sys.executable, *launch, "-m", __spec__.name, "rank", "--seeds", *map(str, seeds)]
+        command = [sys.executable, *launch, "-m", __spec__.name, "rank", "--seeds", str(len(seeds))]
         output = subprocess.check_output(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, text=True)
         results = np.loadtxt(output.splitlines(), ndmin=2)
         (steps, seconds, rate), solved = np.median(results, axis=0), f"{np.isfinite(results[:, 0]).sum()} of {len(seeds)}"
@@ -107,9 +107,9 @@ def main():
     parts = {"envs": envs, "threads": threads, "ranks": ranks, "rank": one_rank}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
-    parser.add_argument("--seeds", nargs="+", type=int, default=range(10))
+    parser.add_argument("--seeds", type=int, default=10)
     args = parser.parse_args()
-    parts[args.part](args.seeds)
+    parts[args.part](range(args.seeds))
 
 
 if __name__ == "__main__":

@@ -54,8 +54,7 @@ HalfCheetah-v5:
 # The best stroke pays only over a whole episode, so each episode tries one perturbed linear policy.
 Swimmer-v5:
   <<: *mujoco
-  n_timesteps: 3000000
-  n_steps: 4000
+  n_timesteps: 5800000
   gamma: 0.9999
   gae_lambda: 1.0
   use_sde: true
