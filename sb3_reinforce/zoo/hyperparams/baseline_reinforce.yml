@@ -30,10 +30,10 @@ LunarLander-v3:
   <<: *natural
   n_timesteps: 500000
 
-# Each of these five takes a little less time than PPO needs for a million steps.
+# Each of these five takes about the time that PPO needs for a million steps.
 Walker2d-v5: &mujoco
   <<: *natural
-  n_timesteps: 5500000
+  n_timesteps: 5000000
   n_envs: 4
   n_steps: 1000
   gae_lambda: 0.95
@@ -63,7 +63,7 @@ Swimmer-v5:
 # The contact forces are three quarters of the observation, and add more noise than they are worth.
 Ant-v5:
   <<: *mujoco
-  n_timesteps: 3800000
+  n_timesteps: 3400000
   env_kwargs: {include_cfrc_ext_in_observation: false}
   gamma: 0.99
   gae_lambda: 0.9
