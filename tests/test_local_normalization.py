@@ -78,7 +78,7 @@ def test_the_advantages_are_the_same_in_any_unit_of_reward():
 
 def test_a_reward_after_a_long_time_of_almost_none_is_learned_from():
     batch = Batch(None, np.arange(2), np.zeros(2), np.array([2]), None, None, {}, 1, 1)
-    batch.returns, normalizer = np.zeros(2), LocalNormalizer({}, Ranks(), 0.9, 0.8)
+    batch.returns, normalizer = np.zeros(2), LocalNormalizer({}, Ranks(), 0.9, 0.8, floor=0.03)
     for size in [1.0] * 10 + [1e-30] * 500:
         normalizer.update(np.full(2, size), batch)
     assert 1 < normalizer(np.ones(2), batch).max() < 1e5

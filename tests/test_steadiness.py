@@ -72,6 +72,7 @@ def test_a_shock_to_the_rewards_does_not_stall_learning(algorithm, shock):
 def test_a_new_env_with_far_smaller_rewards_is_learned(algorithm):
     model = algorithm("MlpPolicy", Rescaled(Dial(), scale=-1, reward_scale=1e4), seed=0).learn(2000)
     model.set_env(Rescaled(Dial()))
+    model.get_env().seed(0)  # as in SB3, set_env does not
     low, high = model.learn(12_000 if algorithm is ActorCritic else 25_000).predict([[-1], [1]], deterministic=True)[0]
     assert high - low > 8  # the best is 12
 
