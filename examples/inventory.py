@@ -87,7 +87,7 @@ def train(steps, seed, output):
 
 
 class Deployed(th.nn.Module):
-    """``predict(deterministic=True)`` as a module. The policy alone neither clips nor rounds a ``Box``'s actions."""
+    """``predict(deterministic=True)`` as a module, for an ``MlpPolicy`` with ``Box`` or ``Discrete`` actions."""
 
     def __init__(self, model):
         super().__init__()
@@ -96,18 +96,20 @@ class Deployed(th.nn.Module):
             self.low, self.high = th.tensor(self.space.low).float(), th.tensor(self.space.high).float()
 
     def forward(self, observations):
-        actions = self.policy(observations, deterministic=True)[0]
+        # The policy's own forward() builds a distribution, whose argument checks cannot be exported.
+        features = self.policy.pi_features_extractor(observations)
+        output = self.policy.action_net(self.policy.mlp_extractor.forward_actor(features))
         if not isinstance(self.space, spaces.Box):
-            return actions
-        actions = actions.clamp(self.low, self.high)
+            return output.argmax(dim=1)
+        actions = output.clamp(self.low, self.high)
         return actions.round() if np.issubdtype(self.space.dtype, np.integer) else actions
 
 
 def export(model, path):
-    example = th.zeros(1, *model.observation_space.shape)
+    example = th.zeros(2, *model.observation_space.shape)  # with one row, that number would be taken for fixed
     names = dict(input_names=["observations"], output_names=["actions"])
-    any_rows = {"observations": {0: "rows"}, "actions": {0: "rows"}}
-    th.onnx.export(Deployed(model).eval(), example, str(path), dynamo=False, dynamic_axes=any_rows, **names)
+    options = dict(dynamic_shapes=[{0: "rows"}], external_data=False, verbose=False)
+    th.onnx.export(Deployed(model).eval(), (example,), path, **names, **options)
 
 
 def check_export(model, path, observations):
@@ -127,8 +129,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, default=Path("runs/inventory"))
     args = parser.parse_args()
-    if not (find_spec("onnx") and find_spec("onnxruntime")):  # said now, and not after a minute of training
-        parser.error("the export needs two more packages: pip install onnx onnxruntime")
+    if not (find_spec("onnxscript") and find_spec("onnxruntime")):  # said now, and not after a minute of training
+        parser.error("the export needs two more packages: pip install onnxscript onnxruntime")
 
     model = train(args.steps, args.seed, args.output)
     learned, observations = play(lambda observation: model.predict(observation, deterministic=True)[0])

@@ -10,7 +10,7 @@ from sb3_reinforce.estimators.batch import Batch, Samples
 from sb3_reinforce.policies import CachedEncoder, LinearPolicy, ObservationNormalizer, StateDependentStdPolicy
 from sb3_reinforce.rollouts.buffer import Episode, MonteCarloRolloutBuffer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "REINFORCE",
     "ActorCritic",

@@ -1,6 +1,6 @@
-"""Rewards of shape (1,), which an env that computes on a Box action often gives, and NumPy 2.4 takes for no number."""
+"""Rewards of shape (1,), which an env that computes on a Box action often gives, and NumPy takes for no number."""
 
-from typing import Any
+from typing import Any, override
 
 import gymnasium as gym
 import numpy as np
@@ -31,6 +31,7 @@ def flat_rewards(rewards: np.ndarray, n_envs: int) -> np.ndarray:
 class RewardSlots(np.ndarray):
     """A view of the array into which SB3 or Gymnasium writes each env's reward."""
 
+    @override
     def __setitem__(self, index: Any, reward: Any) -> None:
         np.ndarray.__setitem__(
             self, index, reward if type(reward) in NUMBERS or type(index) is not int else one_reward(reward)
@@ -48,6 +49,7 @@ class _Replay:
 class LenientMonitor(Monitor):
     """``Monitor`` for such rewards. A wrapper beneath it would slow every step, and come between users and ``.env``."""
 
+    @override
     def step(self, action: Any) -> Any:
         if self.needs_reset:
             return super().step(action)

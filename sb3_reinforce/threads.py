@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch as th
-from threadpoolctl import ThreadpoolController
-
-Result = TypeVar("Result")
+from threadpoolctl import CONTROLLING_THREAD_OWNERSHIP, ThreadpoolController
 
 
 @cache
@@ -25,6 +23,10 @@ def thread_counts() -> list[tuple[Any, int]]:
 def restore_threads(counts: list[tuple[Any, int]]) -> None:
     for pool, count in counts:
         pool.set_num_threads(count)
+    if counts:
+        # OpenBLAS obeys only the thread that set it first. This gives that up, unless the caller holds a limit of their own.
+        CONTROLLING_THREAD_OWNERSHIP.increment()
+        CONTROLLING_THREAD_OWNERSHIP.decrement()
 
 
 class OneThread:
@@ -39,7 +41,7 @@ class OneThread:
         restore_threads(self._before)
 
 
-def on_one_thread(function: Callable[..., Result]) -> Callable[..., Result]:
+def on_one_thread[Result](function: Callable[..., Result]) -> Callable[..., Result]:
     def limited(*arguments: Any) -> Result:
         with OneThread():
             return function(*arguments)

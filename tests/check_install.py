@@ -1,6 +1,6 @@
 """`make test-install`: a wheel, an sdist and a git URL each install outside the checkout and run the one-liner.
 
-The arguments are passed on to pip. It takes minutes and needs the package index, so it is no part of the pytest suite.
+It takes minutes and needs the package index, so it is no part of the pytest suite.
 """
 
 import subprocess
@@ -38,7 +38,7 @@ def main():
         run(sys.executable, "-m", "venv", "venv")
         python = Path(folder, "venv/bin/python")
         for source in (*Path(folder, "dist").iterdir(), f"git+{ROOT.as_uri()}"):
-            run(python, "-m", "pip", "install", "-q", *sys.argv[1:], source)
+            run(python, "-m", "pip", "install", "-q", source)
             run(python, "-c", PROGRAM)
             run(python, "-m", "pip", "uninstall", "-q", "-y", "sb3-reinforce")
             print(f"ok: {source}")

@@ -113,14 +113,13 @@ def test_memory_is_bounded():
     assert 0 < sum(row().nbytes for row in kept if row() is not None) <= 100_000
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
 def test_kept_results_are_not_saved_or_exported():
     cached = CachedEncoder(nn.Linear(2, 1000))
     size = len(pickle.dumps(cached))
     with th.no_grad():
         cached(PROBLEMS)
         assert len(pickle.dumps(cached)) < 1.1 * size
-        th.testing.assert_close(th.jit.trace(cached, PROBLEMS)(PROBLEMS + 1), cached.module(PROBLEMS + 1))
+        th.testing.assert_close(th.export.export(cached, (PROBLEMS,)).module()(PROBLEMS + 1), cached.module(PROBLEMS + 1))
 
 
 def test_a_module_that_returns_anything_else_is_refused():
@@ -128,7 +127,6 @@ def test_a_module_that_returns_anything_else_is_refused():
         CachedEncoder(nn.LSTM(2, 2))(PROBLEMS)
 
 
-@pytest.mark.full_setup
 def test_the_tsp_policy_has_the_uncached_gradient_and_survives_saving(monkeypatch, tmp_path):
     monkeypatch.setattr(tsp, "N_INSTANCES", 3)
     gradients, rows = [], []
@@ -147,7 +145,6 @@ def test_the_tsp_policy_has_the_uncached_gradient_and_survives_saving(monkeypatc
     )
 
 
-@pytest.mark.full_setup
 def test_a_tours_rewards_add_up_to_its_closed_length():
     tours, lengths = tsp.greedy_tours(tsp.make_model(seed=0), 5)
     assert {len(np.unique(tour, axis=0)) for tour in tours} == {tsp.N_CITIES}

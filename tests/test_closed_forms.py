@@ -34,7 +34,7 @@ def test_closed_forms_agree_with_autograd(name, seed):
     x, columns = th.tensor(output, requires_grad=True), th.tensor(actions, dtype=th.float64).reshape(6, -1).T
 
     def kl(new):
-        return sum(map(d.kl_divergence, distributions(x.detach()), distributions(new)))
+        return sum(map(d.kl_divergence, distributions(x.detach()), distributions(new), strict=False))
 
     log_prob = sum(part.log_prob(column) for part, column in zip(distributions(x), columns, strict=True))
     entropy = sum(part.entropy() for part in distributions(x))

@@ -14,7 +14,6 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 import sb3_reinforce
 from sb3_reinforce import analysis
 
-pytestmark = pytest.mark.full_setup
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 #: Each example, with a small budget, what it must print, and what it must write.

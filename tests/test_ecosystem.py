@@ -109,7 +109,6 @@ def test_frame_stacking_is_learned_from_as_it_was_seen(algorithm):
 
 
 @every_class
-@pytest.mark.full_setup
 def test_a_real_atari_game(algorithm):
     env = VecFrameStack(make_atari_env("ale_py:BreakoutNoFrameskip-v4", 1, seed=0), 4)
     model = quick(
@@ -121,7 +120,6 @@ def test_a_real_atari_game(algorithm):
 
 
 @every_class
-@pytest.mark.full_setup
 def test_video_recording_and_evaluation(algorithm, tmp_path):
     env = VecVideoRecorder(make_vec_env("ShortCorridor-v0"), str(tmp_path), lambda step: step == 0, video_length=5)
     model = quick(algorithm, env=env).learn(20)

@@ -80,7 +80,6 @@ def test_a_group_whose_reset_swallows_the_seed_is_refused():
     np.testing.assert_array_equal(weights(model), before)
 
 
-@pytest.mark.full_setup
 @pytest.mark.parametrize("settings", [dict(group_size=2), dict(n_episodes=2)])
 def test_the_lives_of_one_atari_game_are_no_group(settings):
     with pytest.raises(ValueError, match="terminal_on_life_loss=False"):
@@ -150,12 +149,12 @@ def test_a_zip_whose_schedules_module_is_gone(tmp_path, monkeypatch):
     assert model.logger.name_to_value["train/learning_rate"] == 0.5
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit", "error::torch.jit.TracerWarning")
-def test_a_normalizer_traced_at_one_row_runs_at_five():
+def test_a_normalizer_exported_at_two_rows_runs_at_five():
     normalizer = ObservationNormalizer(VECTOR)
     normalizer.mean += 1
     rows = th.rand(5, 3)
-    th.testing.assert_close(th.jit.trace(normalizer, rows[:1])(rows), rows - 1)
+    exported = th.export.export(normalizer, (rows[:2].clone(),), dynamic_shapes=[{0: th.export.Dim.DYNAMIC}]).module()
+    th.testing.assert_close(exported(rows), rows - 1)
 
 
 @pytest.mark.parametrize("algorithm", [REINFORCE, BaselineREINFORCE])

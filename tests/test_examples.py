@@ -17,8 +17,6 @@ def test_the_inventory_passes_sb3s_env_checker():
     check_env(inventory.Inventory())
 
 
-@pytest.mark.full_setup
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("space", [spaces.Box(0, 200, (3,)), spaces.Box(0, 200, (3,), np.int64), spaces.Discrete(3)], ids=str)
 def test_the_export_clips_and_rounds_as_predict_does(space, tmp_path):
     env = inventory.Inventory()

@@ -1,5 +1,6 @@
 """Saving over a file respects its mode and owner, as writing into it would."""
 
+import errno
 import io
 import os
 import stat
@@ -90,3 +91,13 @@ def test_a_hard_link_sees_the_new_model(target):
     (link := target.with_name("latest.zip")).hardlink_to(target)
     write_safely(target, io.BytesIO(b"new"))
     assert link.read_bytes() == b"new"
+
+
+@pytest.mark.parametrize("function", ["chmod", "utime", "replace"])
+def test_a_drive_that_lacks_an_operation_is_saved_to_again(target, monkeypatch, function):
+    def unsupported(*_, **__):
+        raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    monkeypatch.setattr(os, function, unsupported)
+    write_safely(target, io.BytesIO(b"new"))
+    assert state(target)[0] == b"new"

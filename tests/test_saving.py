@@ -177,3 +177,29 @@ def test_a_policy_saved_alone_keeps_its_actor(policy, env, policy_kwargs, tmp_pa
 def test_the_callers_policy_kwargs_are_left_alone():
     quick(REINFORCE, policy_kwargs=(given := dict(net_arch=[4])))
     assert given == dict(net_arch=[4])
+
+
+@pytest.mark.parametrize("exact_match", [True, False])
+@pytest.mark.parametrize("name", ["unknown", "policy", "policy.optimizer"])
+def test_parameters_that_are_no_state_dict_are_a_value_error(name, exact_match):
+    model = quick(REINFORCE)
+    with pytest.raises(ValueError, match=name):
+        model.set_parameters(model.get_parameters() | {name: "text"}, exact_match)
+
+
+def test_a_subclass_whose_annotations_only_a_type_checker_can_read_is_loaded():
+    class Annotated(REINFORCE):
+        def __init__(self, *args, folder: NotImported | None = None, **kwargs):  # noqa: F821
+            super().__init__(*args, **kwargs)
+            self.folder = folder
+
+    Annotated("MlpPolicy", wander()).save(file := io.BytesIO())
+    assert Annotated.load(file, folder="here").folder == "here"
+
+
+def test_a_function_whose_annotations_only_a_type_checker_can_read_is_saved():
+    def schedule(left: NotImported) -> float:  # noqa: F821
+        return left / 8
+
+    quick(REINFORCE, learning_rate=schedule).save(file := io.BytesIO())
+    assert REINFORCE.load(file).learning_rate(2) == 0.25

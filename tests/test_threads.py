@@ -1,5 +1,9 @@
 """A small network is kept to one thread. Everything else in the process keeps its own."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch as th
@@ -74,3 +78,22 @@ def test_a_seed_gives_the_same_weights_with_any_threads():
     with threadpool_limits(1):
         alone = learned()
     np.testing.assert_array_equal(learned(), alone)
+
+
+def test_after_learning_another_thread_can_limit_the_pools():
+    program = """
+import threading, threadpoolctl, sb3_reinforce
+
+def blas_threads():
+    return {pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"}
+
+def limit():
+    with threadpoolctl.threadpool_limits(1):
+        print(blas_threads())
+
+print(blas_threads())
+sb3_reinforce.REINFORCE("MlpPolicy", "CartPole-v1").learn(1)
+threading.Thread(target=limit).start()
+"""
+    variables = os.environ | {"OMP_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "2"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=variables, text=True).split() == ["{2}", "{1}"]

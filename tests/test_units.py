@@ -16,6 +16,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from benchmarks.tasks import Dial, Market, Rescaled, Spot, Thermostat
+from examples import inventory
 from sb3_reinforce import REINFORCE, ActorCritic, BaselineREINFORCE, ObservationNormalizer
 from sb3_reinforce.algorithms.scaling import fingerprints
 from sb3_reinforce.estimators.scales import InputMoments
@@ -332,23 +333,13 @@ def test_a_sigma_far_wider_than_the_bounds_is_pointed_out():
         REINFORCE("MlpPolicy", Dial(-0.01, 0.01), policy_kwargs=dict(log_std_init=0))
 
 
-@pytest.mark.full_setup
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("policy_kwargs", [{}, dict(features_extractor_class=ObservationNormalizer)])
 def test_an_onnx_export_acts_as_predict_does_in_the_envs_units(policy_kwargs, tmp_path):
-    class Deployed(th.nn.Module):
-        def forward(self, observations):
-            return self.policy(observations, deterministic=True)[0].clamp(5, 35)
-
-    model, deployed = (
-        REINFORCE("MlpPolicy", Rescaled(Dial(), 3000, 50), policy_kwargs=policy_kwargs, seed=0).learn(5000),
-        Deployed(),
-    )
-    deployed.policy, path = model.policy, str(tmp_path / "policy.onnx")
-    th.onnx.export(deployed, th.zeros(1, 1), path, dynamo=False, input_names=["x"], dynamic_axes={"x": {0: "rows"}})
-    observations = np.linspace(2950, 3050, 5, dtype=np.float32)[:, None]
-    (actions,) = pytest.importorskip("onnxruntime").InferenceSession(path).run(None, {"x": observations})
-    np.testing.assert_allclose(actions, model.predict(observations, deterministic=True)[0], atol=1e-2)
+    model = REINFORCE("MlpPolicy", Rescaled(Dial(), 3000, 50), policy_kwargs=policy_kwargs, seed=0).learn(5000)
+    inventory.export(model, path := tmp_path / "policy.onnx")
+    observations = np.linspace(2950, 3050, 1000, dtype=np.float32)[:, None]
+    inventory.check_export(model, path, observations)
+    actions, _ = model.predict(observations, deterministic=True)
     assert np.ptp(actions) > 1
 
 

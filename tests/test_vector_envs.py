@@ -140,14 +140,6 @@ def test_what_envpool_cannot_do_is_refused():
         REINFORCE("MlpPolicy", envpool_cartpoles(batch_size=4))
 
 
-def test_an_envpool_that_is_no_vector_env_is_refused():
-    class OldPool(Clock):  # EnvPool 0.8 is a gymnasium.Env
-        all_env_ids = np.arange(8)
-
-    with pytest.raises(ValueError, match=r"EnvPool 1\.2\.5 or later"):
-        REINFORCE("MlpPolicy", OldPool())
-
-
 def test_workers_without_shared_memory_hold_no_reset_step_even_for_a_second_model():
     env = AsyncVectorEnv([Clock] * 3, context="fork", shared_memory=False)
     for _ in range(2):

@@ -11,7 +11,6 @@ import pytest
 import sb3_reinforce
 from sb3_reinforce.zoo.__main__ import main
 
-pytestmark = pytest.mark.full_setup
 ALGOS = ["reinforce", "baseline_reinforce", "actor_critic"]
 HYPERPARAMS = Path(sb3_reinforce.__file__).parent / "zoo" / "hyperparams"
 

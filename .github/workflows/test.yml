@@ -15,13 +15,14 @@ jobs:
     strategy:
       matrix:
         include:
-          - { python: "3.10", target: test-oldest }
-          - { python: "3.11", target: test-install }
+          - { python: "3.14", target: test }
+          - { python: "3.14", target: test-install }
+          - { python: "3.15", target: demo }
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: ${{ matrix.python }}
           cache: pip
-      - run: make test
-      - run: make ${{ matrix.target }}
+          cache-dependency-path: pyproject.toml
+      - run: make ${{ matrix.target }} PYTHON=python${{ matrix.python }}

@@ -1,6 +1,6 @@
 """Actor-critic (Sutton and Barto, section 13.5), and its form for continuing tasks (13.6)."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, override
 
 import numpy as np
 import torch as th
@@ -47,7 +47,7 @@ class ActorCritic(OnlineAlgorithm):
         env: Any,
         learning_rate: float | Schedule | None = None,
         *,
-        critic_learning_rate: float | Schedule | str | None = None,
+        critic_learning_rate: float | Schedule | Literal["auto"] | None = None,
         actor_lambda: float = 0.0,
         critic_lambda: float = 0.0,
         n_steps: int = 1,
@@ -71,6 +71,7 @@ class ActorCritic(OnlineAlgorithm):
         self.discount_gradient = discount_gradient
         super().__init__(**check.taken_by(OnlineAlgorithm, locals()))
 
+    @override
     def _check_arguments(self) -> None:
         super()._check_arguments()
         check.require_count(self, "n_steps")
@@ -115,7 +116,7 @@ class AverageRewardActorCritic(OnlineAlgorithm):
         env: Any,
         learning_rate: float | Schedule | None = None,
         *,
-        critic_learning_rate: float | Schedule | str | None = None,
+        critic_learning_rate: float | Schedule | Literal["auto"] | None = None,
         reward_learning_rate: float | Schedule = 1e-3,
         actor_lambda: float = 0.0,
         critic_lambda: float = 0.0,
@@ -138,15 +139,18 @@ class AverageRewardActorCritic(OnlineAlgorithm):
         self.average_reward = 0.0
         super().__init__(**check.taken_by(OnlineAlgorithm, locals()))
 
+    @override
     def _targets(self, rewards: np.ndarray, next_values: np.ndarray) -> np.ndarray:
         return rewards - self.average_reward + next_values
 
+    @override
     def _move(self, learner: Learner, steps: Steps, found: Directions) -> tuple[float, float]:
         rate = self._rate_now(self.reward_learning_rate)
         norms = super()._move(learner, steps, found)
         self.average_reward += rate * sum(found.deltas.tolist()) / self.n_envs
         return norms
 
+    @override
     def _update(self, *args: Any) -> None:
         average_reward, n_updates = self.average_reward, self._n_updates
         try:
@@ -156,17 +160,21 @@ class AverageRewardActorCritic(OnlineAlgorithm):
                 self.average_reward = average_reward
             raise
 
+    @override
     def _rescale_values(self, factor: float) -> None:
         super()._rescale_values(factor)
         self.average_reward *= factor
 
+    @override
     def _is_scheduled(self) -> bool:
         return super()._is_scheduled() or callable(self.reward_learning_rate)
 
+    @override
     def _log_update(self) -> None:
         self._report["average_reward"] = self.average_reward
         super()._log_update()
 
+    @override
     def _check_arguments(self) -> None:
         super()._check_arguments()
         if not callable(self.reward_learning_rate):

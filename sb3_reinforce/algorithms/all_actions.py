@@ -1,6 +1,6 @@
 """The all-actions method: Sutton and Barto's equation 13.7."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, override
 
 import numpy as np
 import torch as th
@@ -67,17 +67,17 @@ class AllActionsPolicyGradient(REINFORCE):
         env: Any,
         learning_rate: float | Schedule | None = None,
         *,
-        critic_learning_rate: float | Schedule | str | None = None,
+        critic_learning_rate: float | Schedule | Literal["auto"] | None = None,
         n_critic_epochs: int | None = None,
         n_steps: int | None = None,
         n_episodes: int | None = None,
         gamma: float = 0.99,
-        normalize_advantage: bool | str = True,
+        normalize_advantage: bool | Literal["batch", "group"] = True,
         discount_gradient: bool = False,
         auto_scale: bool | None = None,
         ent_coef: float = 0.0,
         max_grad_norm: float | None = 0.15,
-        max_kl: float | str | None = "auto",
+        max_kl: float | Literal["auto"] | None = "auto",
         reward_hook: RewardHook | None = None,
         episode_step_limit: int = 100_000,
         buffer_memory_limit: int = 2**32,
@@ -99,6 +99,7 @@ class AllActionsPolicyGradient(REINFORCE):
         check.refuse_arguments(type(self), unknown and [*unknown, *foreign_buffer(rollout_buffer_class)])
         super().__init__(**check.taken_by(REINFORCE, locals()))
 
+    @override
     def compute_advantages(self, batch: Batch) -> np.ndarray:
         """q(S_t, a) less its mean over a: one row for each step, and one column for each action."""
         action_values = self._baseline.predict(batch).astype(np.float64)
@@ -106,18 +107,22 @@ class AllActionsPolicyGradient(REINFORCE):
         # The gradients of pi sum to zero, so this shift changes only what the normaliser measures.
         return action_values - action_values.mean(axis=1, keepdims=True)
 
+    @override
     def policy_loss(self, data: Samples) -> th.Tensor:
         """Minus the sum over the rows of sum_a pi(a | S_t) q(S_t, a), and of the entropy bonus."""
         probabilities = self._learner.loss_methods.probabilities(data)  # type: ignore[arg-type]
         bonus = self.ent_coef * self.log_prob_and_entropy(data)[1].sum() if self.ent_coef else 0.0
         return -(data.advantages * probabilities).sum() - bonus
 
+    @override
     def _resolve_baseline(self) -> Baseline:
         return ActionValues(self._critic)
 
+    @override
     def _default_critic_effort(self, learner: Learner) -> tuple[int, float]:
         return N_CRITIC_EPOCHS if self.normalize_advantage else 1, 1.0
 
+    @override
     def _check_arguments(self) -> None:
         super()._check_arguments()
         check.require_count(self, "n_critic_epochs", optional=True)
@@ -126,11 +131,13 @@ class AllActionsPolicyGradient(REINFORCE):
             f"{self.algorithm} sums over Discrete actions, not {self.action_space}. Use BaselineREINFORCE.",
         )
 
+    @override
     def _default_learning_rates(self) -> tuple[float | None, float]:
         # The policy follows q and nothing else, so q must keep ahead of it.
         actor, critic = super()._default_learning_rates()
         return actor and actor * ACTOR_RATE_FACTOR, critic * CRITIC_RATE_FACTOR
 
+    @override
     def _critic_parameters(self) -> list[nn.Parameter]:
         check.refuse_if(
             not all(hasattr(self.policy, name) for name in ("value_net", "mlp_extractor", "get_distribution")),

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from annotationlib import Format
 from collections.abc import Iterable
 from difflib import get_close_matches
 from functools import cache
@@ -35,7 +36,9 @@ EQUIVALENTS = {
 
 @cache
 def _signature(algorithm: Any) -> dict[str, inspect.Parameter]:
-    return dict(list(inspect.signature(algorithm.__init__).parameters.items())[1:])
+    # A subclass's annotations may use names that only a type checker imports.
+    signature = inspect.signature(algorithm.__init__, annotation_format=Format.FORWARDREF)
+    return dict(list(signature.parameters.items())[1:])
 
 
 def accepted_arguments(algorithm: type) -> set[str]:

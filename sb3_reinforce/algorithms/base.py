@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, Self, override
 
 import numpy as np
 import torch as th
@@ -40,8 +40,6 @@ from sb3_reinforce.rollouts.prediction import Predictor, State
 from sb3_reinforce.rollouts.wrapping import prepare_env
 from sb3_reinforce.threads import restore_threads, thread_counts
 
-Self = TypeVar("Self", bound="PolicyGradientAlgorithm")
-
 # Ranks' seeds lie this far apart, since a VecEnv gives its envs consecutive ones.
 RANK_SEED_STRIDE = 1_000_003
 DEFAULT_TIMESTEPS = 100_000
@@ -56,7 +54,7 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
     _endless: ClassVar[bool] = False
     _has_critic: ClassVar[bool] = False
 
-    critic_learning_rate: float | Schedule | str | None = None
+    critic_learning_rate: float | Schedule | Literal["auto"] | None = None
     critic_optimizer: th.optim.Optimizer | None = None
     q_net: nn.Linear | None = None
     max_grad_norm: float | None  # type: ignore[assignment]
@@ -110,6 +108,7 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
         if _init_setup_model:
             self._setup_model()
 
+    @override
     def _get_policy_from_name(self, policy_name: str) -> type[BasePolicy]:
         if policy_name in catalogue.CONTRIB_ALIASES:
             return catalogue.contrib_policy(policy_name)
@@ -118,6 +117,7 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
         return self.policy_aliases[policy_name]
 
     @classmethod
+    @override
     def _wrap_env(cls, env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:  # type: ignore[override]
         return super()._wrap_env(prepare_env(env, cls._endless), verbose, monitor_wrapper)
 
@@ -142,9 +142,11 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
             "gSDE is not available with an LSTM policy. Delete use_sde.",
         )
 
+    @override
     def _setup_model(self) -> None:
         self._ranks = Ranks()
-        self._check_arguments()
+        if not self._lost():
+            self._check_arguments()
         self.device = self._ranks.claim_device(self.device)
         self._seed_this_run()
         policy = build_policy(self)
@@ -184,6 +186,7 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
         if self.critic_learning_rate is None and self._has_critic:
             self.critic_learning_rate = rate_for_width(critic, self.policy)
 
+    @override
     def _setup_lr_schedule(self) -> None:
         rate = self._scheduled_rate = self.learning_rate
         self.lr_schedule = FloatSchedule(rate if callable(rate) else float(rate or 0.0))
@@ -203,6 +206,7 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
         if self.critic_optimizer is not None and not isinstance(self.critic_learning_rate, str):
             update_learning_rate(self.critic_optimizer, self._rate_now(self.critic_learning_rate or 0.0))
 
+    @override
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         spent = max(num_timesteps / total_timesteps if total_timesteps else 1.0, self._episode_num / self._total_episodes)
         # Whole episodes overshoot the budget, which would turn a linear schedule negative.
@@ -218,6 +222,7 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
         else:
             self.set_random_seed(int(np.random.default_rng([self.seed, self._n_updates]).integers(2**30)))
 
+    @override
     def set_random_seed(self, seed: int | None = None) -> None:
         ranks = Ranks()
         if ranks.count > 1:  # the ranks must differ even if the script gave them one global seed
@@ -311,8 +316,13 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
             raise ValueError("This model has no env. Pass env= to load(), or call set_env().")
         return self.env
 
+    def _env_to_learn_in(self) -> VecEnv:
+        check.refuse_if(lost := self._lost(), f"This model cannot learn yet. {lost}")
+        return self._required_env()
+
+    @override
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        env = self._required_env()
+        env = self._env_to_learn_in()
         check.refuse_if(
             self._use_masking
             and catalogue.is_maskable(type(catalogue.uncompiled(self.policy)))
@@ -343,8 +353,9 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
     def _on_env_reset(self) -> None:
         self._needs_reset = False
 
+    @override
     def learn(
-        self: Self,
+        self,
         total_timesteps: int | None = None,
         callback: MaybeCallback = None,
         log_interval: int | None = 1,
@@ -426,6 +437,7 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
         for name, value in self._report.items():
             self.logger.record(f"train/{name}", value)
 
+    @override
     def predict(
         self,
         observation: Any,

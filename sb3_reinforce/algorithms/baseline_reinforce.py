@@ -1,6 +1,6 @@
 """REINFORCE with a baseline (Sutton and Barto, section 13.4)."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, override
 
 import numpy as np
 import torch as th
@@ -100,8 +100,8 @@ class BaselineREINFORCE(REINFORCE):
         env: Any,
         learning_rate: float | Schedule | None = None,
         *,
-        baseline: str | float | Baseline = "value",
-        critic_learning_rate: float | Schedule | str | None = None,
+        baseline: Literal["value", "leave_one_out", "greedy"] | float | Baseline = "value",
+        critic_learning_rate: float | Schedule | Literal["auto"] | None = None,
         n_critic_epochs: int | None = None,
         gae_lambda: float | None = None,
         bootstrap_truncated: bool | None = None,
@@ -109,7 +109,7 @@ class BaselineREINFORCE(REINFORCE):
         n_steps: int | None = None,
         n_episodes: int | None = None,
         gamma: float | None = None,
-        normalize_advantage: bool | str | None = None,
+        normalize_advantage: bool | Literal["batch", "group", "local"] | None = None,
         discount_gradient: bool = False,
         reward_to_go: bool = True,
         stepwise: bool = False,
@@ -120,7 +120,7 @@ class BaselineREINFORCE(REINFORCE):
         auto_scale: bool | None = None,
         ent_coef: float = 0.0,
         max_grad_norm: float | None = 0.15,
-        max_kl: float | str | None = "auto",
+        max_kl: float | Literal["auto"] | None = "auto",
         reward_hook: RewardHook | None = None,
         episode_step_limit: int = 100_000,
         buffer_memory_limit: int = 2**32,
@@ -149,6 +149,7 @@ class BaselineREINFORCE(REINFORCE):
             f"baseline={baseline!r} has no critic. Delete critic_learning_rate.",
         )
 
+    @override
     def compute_returns(self, batch: Batch) -> np.ndarray:
         """As in ``REINFORCE``; but the baseline may stand in for what follows a time limit, and for part of every return."""
         baseline, lengths = self._baseline, batch.episode_lengths
@@ -163,6 +164,7 @@ class BaselineREINFORCE(REINFORCE):
             return discounted_returns(batch.rewards, lengths, self.gamma, tails)
         return lambda_returns(batch.rewards, self._predictions(batch), lengths, self.gamma, self.gae_lambda, tails)
 
+    @override
     def compute_advantages(self, batch: Batch) -> np.ndarray:
         """G_t - b_t for each step. The baseline's b_t is left in ``batch.values``."""
         if batch.greedy is not None:
@@ -177,6 +179,7 @@ class BaselineREINFORCE(REINFORCE):
             raise ValueError(f"The baseline must give {len(batch)} finite values, one per step. It gave {flaw}.")
         return values
 
+    @override
     def _resolve_baseline(self) -> Baseline:
         match self.baseline:
             case Baseline():
@@ -191,12 +194,14 @@ class BaselineREINFORCE(REINFORCE):
         check.require(self, "baseline", valid, "'value', 'leave_one_out', 'greedy', a number or a Baseline object")
         return ConstantBaseline(float(self.baseline))
 
+    @override
     def _normalizer(self) -> Normalizer:
         if self.normalize_advantage == "local":
             floor = LOCAL_FLOOR_FOR_BOXES if isinstance(self.action_space, spaces.Box) else LOCAL_FLOOR
             return LocalNormalizer(self.running_statistics, self._ranks, self.gamma, self.gae_lambda, floor)
         return super()._normalizer()
 
+    @override
     def _natural_defaults(self) -> dict[str, Any]:
         first_kl, damping = STEP_FOR_BOXES if isinstance(self.action_space, spaces.Box) else STEP_FOR_CHOICES
         if isinstance(self.observation_space, spaces.Discrete | spaces.MultiDiscrete):
@@ -206,6 +211,7 @@ class BaselineREINFORCE(REINFORCE):
         ceiling = float(np.interp(share_left, [0, REFINING_PART], np.sqrt(KL_CEILINGS[::-1]))) ** 2
         return super()._natural_defaults() | {"target_kl": min(first_kl, ceiling), "cg_damping": damping}
 
+    @override
     def _default_critic_effort(self, learner: Learner) -> tuple[int, float]:
         if self.natural_gradient:
             return NATURAL_N_CRITIC_EPOCHS, 1.0
@@ -217,9 +223,11 @@ class BaselineREINFORCE(REINFORCE):
         wanted = max(N_CRITIC_EPOCHS, self._batch_steps // self._ranks.count // CRITIC_STEP_ROWS)
         return min(wanted, MAX_CRITIC_STEPS), min(1.0, MAX_CRITIC_STEPS / wanted)
 
+    @override
     def _critic_minibatch_size(self) -> int | None:
         return CRITIC_MINIBATCH_SIZE if self.normalize_advantage and (self.natural_gradient or self.gae_lambda < 1) else None
 
+    @override
     def _check_arguments(self) -> None:
         can_bootstrap = self._baseline.estimates_values and self.reward_to_go and not self.stepwise
         if self.gae_lambda is None:
@@ -252,6 +260,7 @@ class BaselineREINFORCE(REINFORCE):
             check.refuse_if(not isinstance(self._baseline, ValueBaseline), f"{no_critic} Delete n_critic_epochs.")
             check.refuse_if(self.stepwise, "stepwise=True moves the critic once for each step. Delete n_critic_epochs.")
 
+    @override
     def _setup_model(self) -> None:
         super()._setup_model()
         check.refuse_if(

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import Any
+from typing import Any, override
 
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ProgressBarCallback
 from tqdm.rich import tqdm
@@ -15,6 +15,7 @@ STEPS_PER_UPDATE = 1000
 class BudgetProgressBar(ProgressBarCallback):
     """SB3's bar counts a step for every env, though a waiting one makes none; and it cannot count episodes."""
 
+    @override
     def _on_training_start(self) -> None:
         model: Any = self.model
         by_episode = model._total_episodes < math.inf
@@ -24,12 +25,14 @@ class BudgetProgressBar(ProgressBarCallback):
         self._shown = getattr(model, self._counter)
         self.pbar = tqdm(total=total - self._shown, unit="episode" if by_episode else "it")
 
+    @override
     def _on_step(self) -> bool:
         spent = getattr(self.model, self._counter)
         self.pbar.update(spent - self._shown)
         self._shown = spent
         return True
 
+    @override
     def _on_training_end(self) -> None:
         self._on_step()
         super()._on_training_end()

@@ -74,7 +74,7 @@ def _runs(policy: Any) -> bool:
         methods.act(Steps.example(policy.observation_space, policy.action_space), None, greedy=False)
         methods.log_prob_and_entropy(methods.example())
         methods.values(methods.example())
-    except (TypeError, AttributeError):
+    except TypeError, AttributeError:
         return False
     return True
 

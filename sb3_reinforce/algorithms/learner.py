@@ -12,9 +12,9 @@ from torch import nn
 from sb3_reinforce.algorithms.scaling import Scaling
 from sb3_reinforce.estimators.batch import Samples
 from sb3_reinforce.estimators.divergence import AutogradDivergence
-from sb3_reinforce.estimators.networks import AutogradNetwork, Network, flat
+from sb3_reinforce.estimators.networks import AutogradNetwork, Network
 from sb3_reinforce.estimators.step_rules import MeanDivergence
-from sb3_reinforce.estimators.weights import Undo, Weights, snapshot
+from sb3_reinforce.estimators.weights import Undo, Weights, follow_replacements, snapshot
 from sb3_reinforce.policies import CachedEncoder
 from sb3_reinforce.policies.input_statistics import InputStatistics
 from sb3_reinforce.policies.steps import Steps
@@ -44,6 +44,9 @@ class Learner:
         # The gradient must be that of the policy that acted, so dropout and batch norm stay in evaluation mode.
         policy.set_training_mode(False)
         self.methods = methods = stock.methods_of(policy, q_net)
+        follow_replacements(policy.optimizer, list(policy.parameters()))
+        if critic_optimizer is not None:
+            follow_replacements(critic_optimizer, methods.all_parameters())
         self.actor: Network = self._numpy_actor() or AutogradNetwork(
             methods, self._log_prob_and_entropy, methods.parameters[0]
         )
@@ -56,7 +59,7 @@ class Learner:
         self.quick_actor = QuickActor.of(methods)
         self._layout = stock.Layout(policy, q_net)
         self._parameters = methods.all_parameters()
-        self._trainable = [parameter.requires_grad for parameter in self._parameters]
+        self._states = list(map(_state_of, self._parameters))
         self._buffers = list(policy.buffers())
         few = sum(parameter.numel() for parameter in self.actor.parameters) < FEW_WEIGHTS
         #: Whether a pass through the actor costs little.
@@ -102,7 +105,7 @@ class Learner:
         return (
             self._layout.describes(policy)
             and not policy.training
-            and self._trainable == [parameter.requires_grad for parameter in self._parameters]
+            and self._states == list(map(_state_of, self._parameters))
             and self.actor_weights.is_current(policy.optimizer)
             and (critic_optimizer is None or self.critic_weights.is_current(critic_optimizer))
         )
@@ -117,7 +120,7 @@ class Learner:
 
     def samples(self, steps: Steps, advantages: np.ndarray, returns: np.ndarray) -> Samples:
         data = self.methods.to_torch(steps)
-        numbers = (th.as_tensor(part, dtype=th.float32, device=self.methods.device) for part in (advantages, returns))
+        numbers = (th.as_tensor(part.astype(np.float32), device=self.methods.device) for part in (advantages, returns))
         return Samples(data.observations, data.actions, data.action_masks, data.episode_starts, *numbers)
 
     def backpropagate(self, loss_of: Callable[[Samples], th.Tensor], chunks: Iterable[Samples]) -> float:
@@ -156,11 +159,11 @@ class Learner:
         return MeanDivergence(chunks, sum(len(steps.actions) for steps in sample), ranks)
 
 
+def _state_of(weight: nn.Parameter) -> tuple[Any, ...]:
+    return weight.requires_grad, not weight._backward_hooks, not weight._post_accumulate_grad_hooks
+
+
 def _bind(network: Network, optimizer: th.optim.Optimizer, whose: str, per_step: bool) -> Weights:
     if not isinstance(network, NumpyNetwork):
         return Weights(network.parameters, optimizer, whose)
     return (FlatWeights if per_step and FlatWeights.suits(network, optimizer) else VectorWeights)(network, optimizer, whose)
-
-
-def stored_gradient(parameters: list[nn.Parameter]) -> np.ndarray:
-    return flat([th.zeros_like(parameter) if parameter.grad is None else parameter.grad for parameter in parameters])

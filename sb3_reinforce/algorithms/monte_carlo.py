@@ -5,7 +5,7 @@ import math
 from collections import deque
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, override
 
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
@@ -15,6 +15,7 @@ from sb3_reinforce.algorithms import arguments as check
 from sb3_reinforce.algorithms.base import BOTH_NETWORKS, PolicyGradientAlgorithm
 from sb3_reinforce.algorithms.budget import warn_if_too_short
 from sb3_reinforce.algorithms.learner import Learner
+from sb3_reinforce.algorithms.pickling import Lost
 from sb3_reinforce.algorithms.scaling import measure_rewards
 from sb3_reinforce.estimators.baselines import Baseline, ConstantBaseline
 from sb3_reinforce.estimators.batch import Batch
@@ -39,8 +40,6 @@ MAX_CRITIC_RATE_GROWTH = 2
 #: The inputs are measured on this share of a batch's steps, within these limits.
 MEASURED_SHARE, MEASURED_ROWS = 0.25, (256, 2048)
 FINISHED, STOPPED, FAILED = range(3)
-
-Self = TypeVar("Self", bound="MonteCarloAlgorithm")
 
 
 def foreign_buffer(kind: Any) -> list[str]:
@@ -73,7 +72,8 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         self.episode_step_limit, self.buffer_memory_limit = episode_step_limit, buffer_memory_limit
         super().__init__(**shared)
 
-    @property  # type: ignore[override]
+    @property  # type: ignore[override, explicit-override]
+    @override
     def n_steps(self) -> int | None:
         """None with a fixed episode count. The default is derived afresh, as a model may be loaded into more envs."""
         return self._plan().steps_per_env
@@ -89,9 +89,11 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
     def _default_batch_steps(self) -> int:
         return DEFAULT_BATCH_STEPS
 
+    @override
     def _episode_multiple(self) -> int:
         return self._plan().episode_multiple
 
+    @override
     def collect_rollouts(  # type: ignore[override]
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: MonteCarloRolloutBuffer, n_rollout_steps: int | None
     ) -> bool:
@@ -126,7 +128,7 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         return True
 
     def _uncounted_batch(self) -> Batch:
-        env = self._required_env()
+        env = self._env_to_learn_in()
         kept = self.num_timesteps, self._episode_num, self.ep_info_buffer, self.ep_success_buffer
         self.ep_info_buffer, self.ep_success_buffer = deque(maxlen=0), deque(maxlen=0)
         try:
@@ -137,6 +139,7 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
 
     # Around the update
 
+    @override
     def _before_update(self) -> None:
         super()._before_update()
         self._measured = self._prepare(self.rollout_buffer.get(), BOTH_NETWORKS)
@@ -165,6 +168,7 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         sample = batch.sample(n_rows, learner.methods.recurrent) if learner.scaling.first_layers else []
         self._measure_inputs(batch.in_chunks(learner.methods.recurrent), sample, len(batch.groups), names)
 
+    @override
     def _after_update(self) -> None:
         batch = self.rollout_buffer.get()
         if hasattr(batch, "advantages"):
@@ -175,6 +179,7 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         self._report |= clipping_report(batch.storage.actions, self.policy)
         self._n_updates += 1
 
+    @override
     def _log_update(self) -> None:
         super()._log_update()
         if not self._warned_of_few_updates and self._total_episodes == math.inf and not self._ranks.index:
@@ -225,6 +230,7 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
 
     # Setting up
 
+    @override
     def _check_arguments(self) -> None:
         super()._check_arguments()
         self._baseline.check(self)
@@ -238,6 +244,7 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         check.require(self, "rollout_buffer_class", fits, "a subclass of MonteCarloRolloutBuffer")
         self._plan().check(self.env, self.normalize_advantage == "group")
 
+    @override
     def _default_learning_rates(self) -> tuple[float | None, float]:
         growth = self._batch_growth()
         return LEARNING_RATE * min(growth, MAX_RATE_GROWTH), CRITIC_LEARNING_RATE * min(growth, MAX_CRITIC_RATE_GROWTH)
@@ -246,19 +253,18 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         """A less noisy gradient bears a longer step. Each env plays at least one episode, and each rank a whole batch."""
         return self.n_envs**0.5 * self._ranks.count
 
+    @override
     def _setup_model(self) -> None:
-        self._baseline = self._resolve_baseline()
+        self._baseline = ConstantBaseline(0.0) if self._lost() else self._resolve_baseline()
         super()._setup_model()
         kind: Any = self.rollout_buffer_class or MonteCarloRolloutBuffer
-        self.rollout_buffer = kind(
-            self.observation_space,
-            self.action_space,
-            device=self.device,
-            n_envs=self.n_envs,
-            max_bytes=self.buffer_memory_limit,
-            **self.rollout_buffer_kwargs,
-        )
+        own = self.rollout_buffer_kwargs
+        if isinstance(self.rollout_buffer_class, Lost) or isinstance(own, Lost):
+            kind, own = MonteCarloRolloutBuffer, {}
+        shared = {"device": self.device, "n_envs": self.n_envs, "max_bytes": self.buffer_memory_limit}
+        self.rollout_buffer = kind(self.observation_space, self.action_space, **shared, **own)
 
+    @override
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         _, callback = super()._setup_learn(*args, **kwargs)
         self._baseline = self._resolve_baseline()
@@ -276,7 +282,8 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         return self._total_timesteps, callback
 
     @classmethod
-    def load(cls: type[Self], path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+    @override
+    def load(cls, path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
         """As in SB3. ``kwargs`` replace saved arguments, and are checked as the constructor's are."""
         if kwargs.get("n_steps") or kwargs.get("n_episodes"):  # either replaces whichever was saved
             kwargs = {"n_steps": None, "n_episodes": None, **kwargs}

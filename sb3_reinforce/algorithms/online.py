@@ -1,7 +1,7 @@
 """Learning after every step: the loop that both actor-critics share."""
 
 import warnings
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, override
 
 import numpy as np
 from gymnasium import spaces
@@ -50,11 +50,17 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
     _rewards: list[np.ndarray]
 
     def __init__(
-        self, *, actor_lambda: float, critic_lambda: float, critic_learning_rate: float | Schedule | str | None, **shared: Any
+        self,
+        *,
+        actor_lambda: float,
+        critic_lambda: float,
+        critic_learning_rate: float | Schedule | Literal["auto"] | None,
+        **shared: Any,
     ) -> None:
         self.actor_lambda, self.critic_lambda, self.critic_learning_rate = actor_lambda, critic_lambda, critic_learning_rate
         super().__init__(**shared)
 
+    @override
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, *unused: Any, **also_unused: Any) -> bool:
         """Act and update for one rollout. Returns False if a callback stopped it."""
         # A2C draws gSDE's noise afresh for each update, which is every n_steps.
@@ -134,6 +140,7 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
     def _rate_arguments(self) -> tuple[Any, ...]:
         return self.learning_rate, self.lr_schedule, self.critic_learning_rate
 
+    @override
     def _set_learning_rates(self) -> None:
         super()._set_learning_rates()
         self._rates = self._rate_arguments()
@@ -224,6 +231,7 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
         norm = learner.actor_weights.ascend(found.actor, self._max_norm)
         return norm, learner.critic_weights.ascend(found.critic, self._max_norm)
 
+    @override
     def train(self) -> None:
         """The weights have already moved. This ends a rollout: it updates the input statistics, and logs."""
         with self._one_update():
@@ -236,9 +244,11 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
             for name, optimizer in (("learning_rate", self.policy.optimizer), ("critic_learning_rate", self.critic_optimizer)):
                 self._report[name] = optimizer.param_groups[0]["lr"]  # type: ignore[union-attr]
 
+    @override
     def _before_update(self) -> None:
         """The rates were set at each step."""
 
+    @override
     def _after_update(self) -> None:
         if self._rewards:
             if self.auto_scale and measure_rewards(self.running_statistics, np.concatenate(self._rewards), self._ranks):
@@ -249,6 +259,7 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
             self._measure_inputs(chunks, chunks, self._n_begun, n_envs=self.n_envs)
         self._samples, self._seen, self._rewards = [], [], []
 
+    @override
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         # If a first rollout was cut short, the user may since have set the weights.
         for name in BOTH_NETWORKS if self._n_updates else ():
@@ -256,10 +267,12 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
                 self.running_statistics[f"{name} is untouched"] = False
         return super()._setup_learn(*args, **kwargs)
 
+    @override
     def _on_env_reset(self) -> None:
         super()._on_env_reset()
         self._memory = TemporalDifference(self.n_envs, self.n_steps)
 
+    @override
     def _check_arguments(self) -> None:
         super()._check_arguments()
         check.require_fraction(self, "actor_lambda", "critic_lambda")
@@ -278,15 +291,18 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
             f"{self.algorithm} updates after every step, which ranks cannot share. Use one process, or BaselineREINFORCE.",
         )
 
+    @override
     def _default_learning_rates(self) -> tuple[float | None, float]:
         growth = min(self.n_envs**0.5, MAX_RATE_GROWTH)
         return LEARNING_RATE * growth, CRITIC_LEARNING_RATE * growth
 
+    @override
     def _setup_model(self) -> None:
         super()._setup_model()
         self._memory = TemporalDifference(self.n_envs, self.n_steps)
         self._samples, self._seen, self._rewards = [], [], []
 
+    @override
     def _excluded_save_params(self) -> list[str]:
         rollout = ["_memory", "_samples", "_seen", "_rewards", "_rates", "_n_begun"]
         bound = ["_unit", "_awaits_reward", "_awaits_scales", "_max_norm", "_keeps_steps"]

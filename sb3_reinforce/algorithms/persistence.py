@@ -1,8 +1,10 @@
 """``save``, ``load`` and ``set_parameters``: SB3's, made safe."""
 
 import io
+import warnings
+from collections.abc import Mapping
 from copy import copy, deepcopy
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, override
 
 import torch as th
 from stable_baselines3.common.base_class import maybe_make_env
@@ -10,11 +12,9 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file
 
 from sb3_reinforce.algorithms import arguments as check
-from sb3_reinforce.algorithms.pickling import check_loadable, zip_entry
+from sb3_reinforce.algorithms.pickling import Lost, describe_lost, read_entry, zip_entry
 from sb3_reinforce.algorithms.saving import FORMAT_VERSION, check_zip, write_safely
 from sb3_reinforce.policies.catalogue import uncompiled
-
-Self = TypeVar("Self", bound="PersistentAlgorithm")
 
 #: Attributes that are made afresh when needed.
 CACHES = (
@@ -22,6 +22,9 @@ CACHES = (
     "_first_progress",
     *("_use_masking", "_device_is_ours_to_choose", "_last_reset", "_scheduled_rate", "_total_episodes", "lr_schedule"),
 )
+
+#: Without these there is no policy to put the weights in.
+ESSENTIALS = ("policy_class", "policy_kwargs", "observation_space", "action_space")
 
 
 def _migration(saved: dict[str, Any]) -> dict[str, Any]:
@@ -42,16 +45,20 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
     _attribute_names: ClassVar[dict[str, str]] = {"stats_window_size": "_stats_window_size"}
     _silent_rank = False
 
+    @override
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_cached_learner": None, "_predictor": None}
 
+    @override
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), *CACHES]
 
+    @override
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         extra = [name for name in ("critic_optimizer", "q_net") if getattr(self, name) is not None]
         return ["policy", "policy.optimizer", *extra], []
 
+    @override
     def save(self, path: Any, exclude: Any = None, include: Any = None) -> None:
         """As in SB3, but a failure leaves any earlier file whole. During a data-parallel ``learn``, only rank 0 writes."""
         if self._silent_rank:
@@ -66,8 +73,9 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
         write_safely(path, content)
 
     @classmethod
+    @override
     def load(  # type: ignore[override]
-        cls: type[Self],
+        cls,
         path: Any,
         env: Any = None,
         device: th.device | str = "auto",
@@ -78,19 +86,29 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
     ) -> Self:
         """As in SB3. ``kwargs`` replace saved arguments, and are checked as the constructor's are."""
         check.refuse_arguments(cls, [name for name in kwargs if name not in check.accepted_arguments(cls)])
-        saved = check_zip(path, cls.algorithm)
+        saved, python = check_zip(path, cls.algorithm)
         # What is replaced is not unpickled, and so need not be importable. SB3 compares policy_kwargs with the saved ones.
         replaced = {name: value for name, value in kwargs.items() if name != "policy_kwargs"} | (custom_objects or {})
+        entries = {name: read_entry(name, entry, python) for name, entry in saved.items() if name not in replaced} | replaced
+        if isinstance(entries["policy_kwargs"], Lost) and "policy_kwargs" in kwargs:
+            entries["policy_kwargs"] = kwargs["policy_kwargs"]
+        if lost := describe_lost({name: entries.get(name) for name in ESSENTIALS}):
+            settings = {key: value for key, value in saved["policy_kwargs"].items() if not key.startswith(":")}
+            raise ValueError(f"The policy cannot be rebuilt. {lost} It was saved with policy_kwargs={settings}.")
         renamed = {name: value for name, value in replaced.items() if name in cls._attribute_names}
         attributes = {
             cls._attribute_names.get(name, name): value for name, value in (_migration(saved) | kwargs | renamed).items()
         }
-        try:
-            return super().load(path, maybe_make_env(env, 0), device, replaced, print_system_info, force_reset, **attributes)
-        except ImportError:
-            check_loadable({name: entry for name, entry in saved.items() if name not in replaced})
-            raise
+        model = super().load(path, maybe_make_env(env, 0), device, entries, print_system_info, force_reset, **attributes)
+        if lost := model._lost():
+            warnings.warn(f"This model can predict, but not yet learn. {lost}", stacklevel=2)
+        return model
 
+    def _lost(self) -> str:
+        """What ``load`` could not bring back and no one has replaced since, with the cure."""
+        return describe_lost({name: value for name, value in vars(self).items() if name not in CACHES})
+
+    @override
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto") -> None:
         """As in SB3, but parameters that do not fit leave the model as it was.
 
@@ -101,8 +119,11 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
         if not isinstance(given, dict):
             given = load_from_zip_file(given, device=device, load_data=False)[1]
         before: Any = deepcopy(self.get_parameters())
+        for name in before.keys() & given.keys():
+            check.refuse_if(not isinstance(given[name], Mapping), f"{name} must be a state dict, as get_parameters() gives.")
         if not exact_match:
-            given = {name: state for name, state in given.items() if _sizes(state) == _sizes(before.get(name, state))}
+            misfits = {name for name in before.keys() & given.keys() if _sizes(given[name]) != _sizes(before[name])}
+            given = {name: state for name, state in given.items() if name not in misfits}
         policy, self.policy = self.policy, uncompiled(self.policy)  # whose keys are the saved ones
         try:
             super().set_parameters(given, exact_match, device)
@@ -113,5 +134,5 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
             self.policy = policy
 
 
-def _sizes(state: dict[str, Any]) -> list[int]:
+def _sizes(state: Any) -> list[int]:
     return [len(group["params"]) for group in state.get("param_groups", ())]

@@ -1,7 +1,7 @@
 """REINFORCE (Sutton and Barto, section 13.3): the update that every Monte-Carlo class makes."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, override
 
 import numpy as np
 import torch as th
@@ -10,11 +10,11 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_reinforce.algorithms import arguments as check
-from sb3_reinforce.algorithms.learner import Learner, stored_gradient
+from sb3_reinforce.algorithms.learner import Learner
 from sb3_reinforce.algorithms.monte_carlo import MonteCarloAlgorithm, foreign_buffer
 from sb3_reinforce.estimators.batch import Batch, Samples
 from sb3_reinforce.estimators.critic import fit_report
-from sb3_reinforce.estimators.networks import pieces_of
+from sb3_reinforce.estimators.networks import pieces_of, stored_gradient
 from sb3_reinforce.estimators.returns import discounted_returns
 from sb3_reinforce.estimators.step_rules import natural_step, optimizer_steps
 from sb3_reinforce.policies.catalogue import is_recurrent
@@ -88,7 +88,7 @@ class REINFORCE(MonteCarloAlgorithm):
         n_steps: int | None = None,
         n_episodes: int | None = None,
         gamma: float = 0.99,
-        normalize_advantage: bool | str = True,
+        normalize_advantage: bool | Literal["batch", "group"] = True,
         discount_gradient: bool = False,
         reward_to_go: bool = True,
         stepwise: bool = False,
@@ -99,7 +99,7 @@ class REINFORCE(MonteCarloAlgorithm):
         auto_scale: bool | None = None,
         ent_coef: float = 0.0,
         max_grad_norm: float | None = 0.15,
-        max_kl: float | str | None = "auto",
+        max_kl: float | Literal["auto"] | None = "auto",
         reward_hook: RewardHook | None = None,
         episode_step_limit: int = 100_000,
         buffer_memory_limit: int = 2**32,
@@ -129,6 +129,7 @@ class REINFORCE(MonteCarloAlgorithm):
         )
         super().__init__(**check.taken_by(MonteCarloAlgorithm, locals()))
 
+    @override
     def train(self) -> None:
         """One update, from the batch of whole episodes in ``rollout_buffer``. An error inside it undoes all of it."""
         with self._one_update():
@@ -244,6 +245,7 @@ class REINFORCE(MonteCarloAlgorithm):
         stock = REINFORCE.policy_loss, REINFORCE.log_prob_and_entropy
         return tuple(getattr(getattr(self, method.__name__), "__func__", None) for method in stock) == stock
 
+    @override
     def _prepare(self, batch: Batch, names: tuple[str, ...]) -> bool:
         learner = self._learner
         if learner.looks_up_observations and self._has_stock_loss():  # so a chunk can be longer
@@ -252,6 +254,7 @@ class REINFORCE(MonteCarloAlgorithm):
 
     # Setting up
 
+    @override
     def _make_learner(self) -> Learner:
         return Learner(self.policy, self.critic_optimizer, self.q_net, per_step=self.stepwise, scaled=bool(self.auto_scale))
 
@@ -274,14 +277,17 @@ class REINFORCE(MonteCarloAlgorithm):
         table = self._ranks.each([outcomes.min(), outcomes.max()])
         return table.min().item(), table.max().item()
 
+    @override
     def _after_update(self) -> None:
         super()._after_update()
         if self.running_statistics.get("actor was set"):
             self.running_statistics["last outcomes"] = self._extreme_outcomes(self.rollout_buffer.get())
 
+    @override
     def _default_batch_steps(self) -> int:
         return NATURAL_BATCH_STEPS if self.natural_gradient else super()._default_batch_steps()
 
+    @override
     def _default_learning_rates(self) -> tuple[float | None, float]:
         if self.natural_gradient:
             return None, NATURAL_CRITIC_LEARNING_RATE
@@ -293,6 +299,7 @@ class REINFORCE(MonteCarloAlgorithm):
     def _idle_natural_arguments(self) -> list[str]:
         return [name for name in NATURAL_DEFAULTS if getattr(self, name) is not None and not self.natural_gradient]
 
+    @override
     def _check_arguments(self) -> None:
         super()._check_arguments()
         check.require_flag(self, "discount_gradient", "stepwise", "reward_to_go", "natural_gradient")

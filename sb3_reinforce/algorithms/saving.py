@@ -4,6 +4,7 @@ import errno
 import io
 import json
 import os
+import re
 import shutil
 import uuid
 import zipfile
@@ -27,18 +28,13 @@ def write_safely(path: Any, content: io.BytesIO) -> None:
     target = Path(path)
     target = (target if target.suffix else target.with_name(f"{target.name}.zip")).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    if not target.is_file():
-        return _replace(target, content.getvalue())
-    # A rename would not ask the file's permission, and root is never asked.
-    if not target.stat().st_mode & 0o222:
-        raise PermissionError(errno.EACCES, "The file is read-only. Make it writable, or save under another name", str(target))
-    os.close(os.open(target, os.O_WRONLY))
-    if target.stat().st_nlink == 1:  # or its other names would keep the old model
-        try:
-            return _replace(target, content.getvalue())
-        except OSError as error:  # the folder is read-only, the owner is another user, or the file is a mount
-            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY):
-                raise
+    if target.is_file():
+        # A rename would not ask the file's permission, and root is never asked.
+        if not target.stat().st_mode & 0o222:
+            raise PermissionError(errno.EACCES, "The file is read-only. Make it writable, or choose another name", str(target))
+        os.close(os.open(target, os.O_WRONLY))
+    if _replaced(target, content.getvalue()):
+        return
     old = target.read_bytes()
     try:
         _overwrite(target, content.getvalue())
@@ -54,25 +50,40 @@ def _overwrite(path: Path, content: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def _replace(target: Path, content: bytes) -> None:
-    """Put a new file in the target's place, once it is whole."""
+def _replaced(target: Path, content: bytes) -> bool:
+    """Put a new file in the target's place, once it is whole. False if no new file can pass for the old one."""
     temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        temporary.touch()
-        if target.is_file():
-            old, new = target.stat(), temporary.stat()
-            if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
-                os.chown(temporary, old.st_uid, old.st_gid)
-            shutil.copystat(target, temporary)
+        if not target.is_file():
+            temporary.touch()
+        elif not _made_twin(target, temporary):
+            return False
         _overwrite(temporary, content)
-        temporary.replace(target)
+        with suppress(OSError):  # the target is a mount
+            temporary.replace(target)
+        return not temporary.exists()
     finally:
         with suppress(OSError):
             temporary.unlink()
 
 
-def check_zip(path: Any, algorithm: str) -> dict[str, Any]:
-    """The zip's data, still pickled. Refuses a file that is damaged, another algorithm's, or from a later release."""
+def _made_twin(original: Path, twin: Path) -> bool:
+    """An empty file with the same owner and mode, if the folder and the drive allow one. Hard links cannot be copied."""
+    with suppress(OSError):
+        twin.touch()
+        old, new = original.stat(), twin.stat()
+        if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
+            os.chown(twin, old.st_uid, old.st_gid)
+        shutil.copystat(original, twin)
+        return old.st_nlink == 1
+    return False
+
+
+def check_zip(path: Any, algorithm: str) -> tuple[dict[str, Any], str]:
+    """The zip's data, still pickled, and the version of Python that wrote it.
+
+    Refuses a file that is damaged, another algorithm's, or from a later release.
+    """
     file = open_path(path, "r", suffix="zip")
     start = file.tell()
     try:
@@ -83,6 +94,7 @@ def check_zip(path: Any, algorithm: str) -> dict[str, Any]:
                     raise zipfile.BadZipFile(f"{name} is cut short")
             data = json.loads(archive.read("data"))
             members = archive.namelist()
+            system = archive.read("system_info.txt") if "system_info.txt" in members else b""
     except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, OSError, RuntimeError) as error:
         raise ValueError(
             f"{path} is damaged, or is not a saved model's zip ({error}). Use another copy or checkpoint."
@@ -103,4 +115,5 @@ def check_zip(path: Any, algorithm: str) -> dict[str, Any]:
         raise ValueError(f"{path} is damaged: it lacks {', '.join(missing)}. Use another copy or checkpoint.")
     if str(data.get("policy_class", {}).get("__module__")).startswith("sb3_contrib"):
         import_extra("sb3_contrib", "contrib")
-    return data
+    python = re.search(rb"Python: (\d+\.\d+)", system)
+    return data, python[1].decode() if python else "of an unknown version"

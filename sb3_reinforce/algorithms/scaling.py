@@ -171,12 +171,12 @@ class Scaling:
             if bias is None or weight in kept or not (moments := self._moments(statistics, name)):
                 continue
             size = moments.count / (moments.count + HALF_SIZE_STEPS)
-            gain, centre = (th.as_tensor(part, device=weight.device) for part in (size * moments.gain, moments.centre))
+            gain, centre = weight.new_tensor((size * moments.gain).astype(np.float32)), moments.centre
             # An input of unknown scale starts with no weight. What it had goes to the bias, so that no unit starts dead.
             unknown = weight[:, gain == 0]
             bias.add_(unknown.sum(dim=1) / max(unknown.shape[1], 1) ** 0.5)
             weight.mul_(gain.to(weight.dtype))
-            bias.sub_((weight.double() @ centre).to(bias.dtype))
+            bias.sub_(bias.new_tensor((weight.detach().cpu().numpy() @ centre).astype(np.float32)))
         statistics.update({f"{name} is untouched": False for name in untouched})
 
     @th.no_grad()
@@ -204,12 +204,12 @@ class Scaling:
 
 
 def _renew_footing(layer: layers.Layer, columns: np.ndarray, before: Footing, moments: InputMoments) -> Footing:
-    weights = layer.weight[:, columns].double()
+    weights = layer.weight[:, columns]
     after, factor = before.renewed(moments, weights.norm(dim=0).cpu().numpy())
-    shrunk = weights * weights.new_tensor(factor)
+    shrunk = weights * weights.new_tensor(factor.astype(np.float32))
     layer.weight[:, columns] = shrunk.to(layer.weight.dtype)
     if layer.bias is not None:  # at rest, the layer gives what it gave
-        layer.bias.add_((weights - shrunk) @ weights.new_tensor(before.centre))
+        layer.bias.add_((weights - shrunk) @ weights.new_tensor(before.centre.astype(np.float32)))
     return after
 
 
@@ -217,7 +217,7 @@ def _joined(moments: InputMoments, rows: np.ndarray | OneHotRows, *settings: Any
     """``moments.joined_by`` as a table. The empty columns of one-hot rows are never written out."""
     if not isinstance(rows, OneHotRows):
         return np.array(moments.joined_by(rows, *settings))
-    table = np.array(moments.joined_by(np.zeros((1, rows.shape[1])), *settings, repeats=len(rows)))  # type: ignore[misc]
+    table = np.array(moments.joined_by(np.zeros((1, rows.shape[1])), *settings, repeats=len(rows)))  # type: ignore[misc, arg-type]
     columns, occupied = rows.occupied()
     table[:, columns] = InputMoments(*(part[columns] for part in moments)).joined_by(occupied, *settings)
     return table

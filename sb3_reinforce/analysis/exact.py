@@ -90,7 +90,7 @@ class _Chain:
     policy: th.Tensor
 
     @classmethod
-    def of(cls, model: BaseAlgorithm, env: Any, needs_rewards: bool = True) -> "_Chain":
+    def of(cls, model: BaseAlgorithm, env: Any, needs_rewards: bool = True) -> _Chain:
         if needs_rewards and getattr(model, "reward_hook", None) is not None:
             raise NoTableError("The transition table does not hold the reward_hook's rewards. Set model.reward_hook = None.")
         env = model.get_env() if env is None else gym.make(env) if isinstance(env, str) else env

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from sb3_reinforce.analysis.seeds import Run, moving_average
 from sb3_reinforce.extras import import_extra
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # public signatures quote it, or inspect.signature() would fail to find it
     from matplotlib.axes import Axes
     from matplotlib.legend import Legend
 
@@ -22,18 +22,18 @@ N_RESAMPLES = 2000
 POINTS_AT_ONCE = 256
 
 
-def _new_axes() -> "Axes":
+def _new_axes() -> Axes:
     # Without pyplot, no backend is chosen and no figure lingers.
     return import_extra("matplotlib.figure", "analysis").Figure(figsize=(7, 4.5), dpi=110, layout="constrained").subplots()
 
 
-def _reference_line(ax: "Axes", height: float | None, label: str) -> dict[str, Any]:
+def _reference_line(ax: Axes, height: float | None, label: str) -> dict[str, Any]:
     if height is None:
         return {}
     return {f"{label} ({height:.4g})": ax.axhline(height, color="0.3", linestyle="--", linewidth=1)}
 
 
-def _legend(ax: "Axes", lines: list[Any]) -> "Legend":
+def _legend(ax: Axes, lines: list[Any]) -> Legend:
     """Below the axes, where it covers no curve; but inside them if the figure has no layout engine to make room."""
     placeholders = ["-"] * len(lines)
     figure: Any = ax.figure
@@ -43,7 +43,7 @@ def _legend(ax: "Axes", lines: list[Any]) -> "Legend":
     return ax.legend(lines, placeholders, loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=3.5, ncols=2)
 
 
-def _finish(ax: "Axes", lines: dict[str, Any], x: str, title: str, path: Any) -> "Axes":
+def _finish(ax: Axes, lines: dict[str, Any], x: str, title: str, path: Any) -> Axes:
     ax.set(xlabel=X_LABELS[x], ylabel="Score")
     ax.grid(alpha=0.25)
     # Names are shown as typed: matplotlib would read dollar signs as mathematics.
@@ -62,9 +62,9 @@ def plot_scores(
     threshold: float | None = None,
     title: str = "",
     path: str | os.PathLike[str] | None = None,
-    ax: "Axes | None" = None,
+    ax: "Axes | None" = None,  # noqa: UP037
     threshold_label: str = "threshold",
-) -> "Axes":
+) -> "Axes":  # noqa: UP037
     """Each episode's score and their moving average.
 
     :param scores: A ``Run``, or one score for each episode.
@@ -124,9 +124,9 @@ def plot_curves(
     threshold: float | None = None,
     title: str = "",
     path: str | os.PathLike[str] | None = None,
-    ax: "Axes | None" = None,
+    ax: "Axes | None" = None,  # noqa: UP037
     threshold_label: str = "threshold",
-) -> "Axes":
+) -> "Axes":  # noqa: UP037
     """For each name, the mean over its runs with a confidence band for that mean.
 
     The band is a percentile bootstrap over whole runs, so it never leaves the range of the scores. ``threshold``,

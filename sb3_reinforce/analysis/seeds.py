@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -52,12 +52,14 @@ class _ReportingDeque(deque[dict[str, Any]]):
 
     listeners: set[Callable[[dict[str, Any]], None]]
 
+    @override
     def extend(self, episodes: Iterable[dict[str, Any]]) -> None:
         for episode in episodes:
             self.append(episode)
             for listener in self.listeners:
                 listener(episode)
 
+    @override
     def __reduce__(self) -> Any:
         return deque, (list(self), self.maxlen)
 
@@ -84,6 +86,7 @@ class EpisodeRecorder(BaseCallback):
         scores, steps, seconds = np.array(self._rows, dtype=np.float64).reshape(-1, 3).T
         return Run(scores, steps.astype(np.int64), seconds, self._n_early)
 
+    @override
     def _on_training_start(self) -> None:
         # The step's infos will not do: they also hold the episodes that a Monte-Carlo class drops.
         buffer = self.model.ep_info_buffer
@@ -111,6 +114,7 @@ class EpisodeRecorder(BaseCallback):
         )
         self._carry_on = not (solved or len(self._rows) == self.max_episodes)
 
+    @override
     def _on_step(self) -> bool:
         if self._unfinished is not None:
             self._unfinished &= np.logical_not(self.locals.get("dones", True))
@@ -118,6 +122,7 @@ class EpisodeRecorder(BaseCallback):
                 self._unfinished = None
         return self._carry_on
 
+    @override
     def _on_training_end(self) -> None:
         if (buffer := self.model.ep_info_buffer) is not None:
             self.model.ep_info_buffer = deque(buffer, buffer.maxlen)

@@ -1,6 +1,6 @@
 """Many independent runs of a small linear learner, as one model with one set of weights for each env."""
 
-from typing import Any
+from typing import Any, override
 
 import gymnasium as gym
 import numpy as np
@@ -21,6 +21,7 @@ class _OwnBlock(VectorObservationWrapper):
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self._one_hot = isinstance(env.single_observation_space, spaces.Discrete)
 
+    @override
     def observations(self, observations: Any) -> np.ndarray:
         n_envs = self.num_envs
         blocks = np.zeros((n_envs * n_envs, self.width), dtype=np.float32)
@@ -34,9 +35,11 @@ class _Scores(BaseCallback):
         self.n_episodes = n_episodes
         self.rows: list[np.ndarray] = []
 
+    @override
     def _on_rollout_end(self) -> None:
         self.rows.append(self.locals["rollout_buffer"].get().episode_scores)
 
+    @override
     def _on_step(self) -> bool:
         return len(self.rows) < self.n_episodes
 

@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import torch as th
@@ -62,6 +62,7 @@ class GradientReport:
             return None
         return float(self.mean @ self.exact / (np.linalg.norm(self.mean) * np.linalg.norm(self.exact) or np.nan))
 
+    @override
     def __str__(self) -> str:
         text = (
             f"{self.n_batches} batches: variance {self.variance:.4g}, "

@@ -1,6 +1,6 @@
 """The short corridor with switched actions: Sutton and Barto's example 13.1."""
 
-from typing import Any
+from typing import Any, override
 
 import gymnasium as gym
 import numpy as np
@@ -45,11 +45,13 @@ class ShortCorridorEnv(gym.Env):
     def observation_of(self, state: int) -> Any:
         return state if self.observe_state else np.array([1.0], dtype=np.float32)
 
+    @override
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self.state, self._arrived = 0, False
         return self.observation_of(0), {}
 
+    @override
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         outcomes = self.P[self.state].get(int(action))
         if outcomes is None or int(action) != action:
@@ -57,6 +59,7 @@ class ShortCorridorEnv(gym.Env):
         _, self.state, reward, self._arrived = outcomes[0]
         return self.observation_of(self.state), reward, self._arrived, False, {}
 
+    @override
     def render(self) -> Any:
         position = GOAL if self._arrived else self.state
         if self.render_mode == "ansi":
@@ -69,6 +72,7 @@ class ShortCorridorEnv(gym.Env):
 class ShortCorridorContinuingEnv(ShortCorridorEnv):
     """The corridor without an end: arriving pays 1, other steps pay 0, and the walk carries on from the start."""
 
+    @override
     def _outcome(self, target: int) -> tuple[int, float, bool]:
         return target % GOAL, float(target == GOAL), False
 

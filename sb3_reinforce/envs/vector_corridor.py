@@ -1,6 +1,6 @@
 """Many corridors stepped as one array."""
 
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
@@ -32,11 +32,13 @@ class ShortCorridorVectorEnv(VectorEnv):
         self._elapsed = np.zeros(self.num_envs, dtype=np.int64)
         self._running = np.ones(self.num_envs, dtype=bool)
 
+    @override
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
         self._restart()
         return self._observations[self._cells], {}
 
+    @override
     def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         actions = np.asarray(actions)
         if actions.dtype.kind not in "iu" or np.count_nonzero(actions >> 1):

@@ -1,7 +1,7 @@
 """What is subtracted from the return. The learned baselines are in ``critic``."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 
@@ -53,9 +53,11 @@ class ConstantBaseline(Baseline):
     def __init__(self, value: float) -> None:
         self.value = value
 
+    @override
     def predict(self, batch: Batch) -> np.ndarray:
         return np.full(len(batch), self.value, dtype=np.float64)
 
+    @override
     def check(self, model: Any) -> None:
         refuse_groups(model)
 
@@ -83,6 +85,7 @@ class LeaveOneOutBaseline(Baseline):
     def __init__(self, reward_to_go: bool) -> None:
         self.reward_to_go = reward_to_go
 
+    @override
     def predict(self, batch: Batch) -> np.ndarray:
         peers = batch.per_step(np.bincount(batch.groups)[batch.groups] - 1)
         return (_group_totals(batch, batch, self.reward_to_go) - batch.returns) / peers
@@ -96,6 +99,7 @@ class GreedyBaseline(Baseline):
     def __init__(self, reward_to_go: bool) -> None:
         self.reward_to_go = reward_to_go
 
+    @override
     def predict(self, batch: Batch) -> np.ndarray:
         assert batch.greedy is not None
         return _group_totals(batch.greedy, batch, self.reward_to_go)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import torch as th
@@ -57,12 +57,13 @@ class Batch:
     #: The numbers that go into and out of a network for one step.
     row_width: int
     #: The greedy policy's episodes, one for each group, if they were played.
-    greedy: "Batch | None" = None
+    greedy: Batch | None = None
     #: Set by ``train``, in this order. ``values`` are the baseline's.
     returns: np.ndarray = field(init=False)
     values: np.ndarray = field(init=False)
     advantages: np.ndarray = field(init=False)
 
+    @override
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("returns", "advantages"):  # a subclass of the algorithm may have computed them
             value = np.asarray(value.detach().cpu() if isinstance(value, th.Tensor) else value, dtype=np.float64)

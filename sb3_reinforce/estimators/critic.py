@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 
@@ -184,15 +184,19 @@ class ValueBaseline(Baseline):
     def __init__(self, critic: Callable[[], Critic]) -> None:
         self._critic = critic
 
+    @override
     def predict(self, batch: Batch) -> np.ndarray:
         return self._critic().outputs(batch)[:, 0]
 
+    @override
     def fit(self, batch: Batch, returns: np.ndarray) -> None:
         self._critic().fit(batch, returns)
 
+    @override
     def tail_values(self, batch: Batch) -> np.ndarray:
         return self._critic().tail_values(batch)
 
+    @override
     def check(self, model: Any) -> None:
         refuse_groups(model)
 
@@ -200,6 +204,7 @@ class ValueBaseline(Baseline):
 class StepwiseValueBaseline(ValueBaseline):
     """No change of theta affects how w moves. So ``predict`` rehearses those moves and takes them back; ``fit`` makes them."""
 
+    @override
     def predict(self, batch: Batch) -> np.ndarray:
         critic = self._critic()
         critic.statistics, undo = dict(critic.statistics), critic.weights.snapshot()
@@ -208,11 +213,13 @@ class StepwiseValueBaseline(ValueBaseline):
         finally:
             undo()
 
+    @override
     def fit(self, batch: Batch, returns: np.ndarray) -> None:
         self._critic().fit_stepwise(batch, returns)
 
 
 class ActionValues(ValueBaseline):
+    @override
     def predict(self, batch: Batch) -> np.ndarray:
         """q(S_t, a, w) for every action a."""
         return self._critic().outputs(batch)

@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 import torch as th
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sb3_reinforce.estimators.networks import flat, pieces_of
 from sb3_reinforce.policies.catalogue import is_stock_distribution
@@ -39,7 +40,7 @@ class AutogradDivergence:
             return None
         try:
             distribution, _ = self._methods.distribution(self._data)
-        except (AttributeError, TypeError, RuntimeError):  # A2C never calls it, so a custom policy may have left it broken
+        except AttributeError, TypeError, RuntimeError:  # A2C never calls it, so a custom policy may have left it broken
             return None
         agrees = is_stock_distribution(distribution) and th.allclose(
             distribution.log_prob(self._data.actions), self._log_probs
@@ -65,7 +66,7 @@ class AutogradDivergence:
 
     @cached_property
     def _kl_gradient(self) -> tuple[th.Tensor, ...]:
-        with self._methods.differentiating():
+        with self._methods.differentiating(), sdpa_kernel(SDPBackend.MATH):  # fused attention has no second derivative
             return th.autograd.grad(self._kl(), self._parameters, create_graph=True, materialize_grads=True)
 
     def fisher_product(self, direction: np.ndarray) -> np.ndarray:

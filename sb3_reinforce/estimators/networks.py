@@ -16,6 +16,10 @@ def flat(tensors: Sequence[th.Tensor]) -> np.ndarray:
     return th.cat(pieces).float().cpu().numpy() if pieces else np.zeros(0, np.float32)
 
 
+def stored_gradient(parameters: Sequence[nn.Parameter]) -> np.ndarray:
+    return flat([th.zeros_like(parameter) if parameter.grad is None else parameter.grad for parameter in parameters])
+
+
 def pieces_of(vector: np.ndarray, parameters: Sequence[th.Tensor]) -> list[th.Tensor]:
     """``vector`` cut into tensors shaped like ``parameters``. On the CPU they are views of it."""
     tensor = th.as_tensor(vector, device=parameters[0].device if parameters else "cpu")
@@ -56,7 +60,7 @@ class AutogradNetwork:
         with th.no_grad():
             return self._function(self._methods.to_torch(steps)).detach().float().cpu().numpy()
 
-    def forward_pass(self, steps: Steps) -> "AutogradPass":
+    def forward_pass(self, steps: Steps) -> AutogradPass:
         with self._methods.differentiating():
             return AutogradPass(self._function(self._methods.to_torch(steps)).float(), self.parameters)
 
@@ -71,7 +75,10 @@ class AutogradPass:
             return np.zeros_like(flat(self._parameters))
         padded = th.zeros_like(self._tensor)
         padded[:, : coefficients.shape[1]] = th.as_tensor(coefficients)
-        return flat(th.autograd.grad(self._tensor, self._parameters, padded, retain_graph=True, materialize_grads=True))
+        for parameter in self._parameters:
+            parameter.grad = None
+        self._tensor.backward(padded, retain_graph=True, inputs=self._parameters)  # autograd.grad() would skip some hooks
+        return stored_gradient(self._parameters)
 
     def row_gradients(self, coefficients: np.ndarray) -> np.ndarray:
         rows = np.arange(len(coefficients))[:, None]

@@ -1,6 +1,6 @@
 """Standardising advantages: the choices of ``normalize_advantage``."""
 
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from sb3_reinforce.estimators.scales import OUTLIER
 from sb3_reinforce.ranks import Ranks
 
 #: Plain numbers and arrays by name. Entries are replaced and never edited, so a shallow copy is a snapshot.
-Statistics = dict[str, Any]
+type Statistics = dict[str, Any]
 
 # The share of a running statistic that each batch leaves standing.
 MEAN_DECAY = 0.7
@@ -61,6 +61,7 @@ class BatchNormalizer(Normalizer):
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
 
+    @override
     def __call__(self, advantages: np.ndarray, batch: Batch) -> np.ndarray:
         if advantages.size == 1 and self.ranks.count == 1:  # centring would leave nothing to learn from
             return advantages
@@ -72,6 +73,7 @@ class BatchNormalizer(Normalizer):
 class GroupNormalizer(Normalizer):
     """``"group"``: divides by the standard deviation of G_0 in each group, as GRPO does. Biased."""
 
+    @override
     def __call__(self, advantages: np.ndarray, batch: Batch) -> np.ndarray:
         groups, scores = batch.groups, batch.returns[batch.first_steps]
         sizes = np.bincount(groups)
@@ -93,6 +95,7 @@ class RunningNormalizer(Normalizer):
         self.statistics, self.ranks, self.centre = statistics, ranks, centre
         self._long_run = RunningMean(statistics, "advantage_square", SCALE_DECAY)
 
+    @override
     def __call__(self, advantages: np.ndarray, batch: Batch) -> np.ndarray:
         centred = self._centred(advantages, batch)
         square = self._long_run.value or self._square(centred, batch)
@@ -104,6 +107,7 @@ class RunningNormalizer(Normalizer):
     def _remember(self, square: float) -> None:
         self._long_run.add(square)
 
+    @override
     def update(self, advantages: np.ndarray, batch: Batch) -> None:
         centred = self._centred(advantages, batch)
         limit = OUTLIER * (self._long_run.value or np.inf) ** 0.5
@@ -154,10 +158,12 @@ class LocalNormalizer(RunningNormalizer):
         self.gamma, self.gae_lambda, self.floor = gamma, gae_lambda, floor
         self._recent = RunningMean(statistics, "recent_advantage_square", MEAN_DECAY)
 
+    @override
     def _remember(self, square: float) -> None:
         super()._remember(square)
         self._recent.add(square)
 
+    @override
     def _size(self, square: float, batch: Batch) -> np.ndarray:
         usual = max(self._recent.value or square, SMALLEST_SHARE * square)
         lengths, decay = batch.episode_lengths, 1 - 1 / LOCAL_STEPS

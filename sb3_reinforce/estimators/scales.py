@@ -41,7 +41,8 @@ class InputMoments(NamedTuple):
         """The standard deviation, or more for a rare feature; 0 for one that has not varied."""
         varies = self.second > (RESOLUTION / 100 * self.centre) ** 2 + SMALLEST_SCALE**2
         rare = self.fourth / np.where(varies, self.second, 1) / RARE_FEATURE_SIZE**2
-        return np.sqrt(np.maximum(np.maximum(self.second, rare), (RESOLUTION * self.centre) ** 2)) * varies
+        square = np.max([self.second, rare, (RESOLUTION * self.centre) ** 2], axis=0)
+        return square**0.5 * varies
 
     @property
     def gain(self) -> np.ndarray:
@@ -51,7 +52,7 @@ class InputMoments(NamedTuple):
 
     def joined_by(
         self, rows: np.ndarray, centred: bool, n_envs: int | None, lone_episode: bool = False, repeats: int = 1
-    ) -> "InputMoments":
+    ) -> InputMoments:
         """
         :param centred: False for a layer without a bias, which cannot make up for a shift.
         :param n_envs: Given if the rows are a stretch of time in that many envs, and not whole episodes.
@@ -79,7 +80,7 @@ class InputMoments(NamedTuple):
         return InputMoments(centre, second, fourth, np.maximum(self.settled, ~waits), count)
 
     @staticmethod
-    def pooled(tables: np.ndarray) -> "InputMoments":
+    def pooled(tables: np.ndarray) -> InputMoments:
         """From one table of moments for each rank."""
         mean = InputMoments(*tables.mean(axis=0))
         return mean._replace(second=mean.second + tables[:, 0].var(axis=0), settled=np.floor(mean.settled))
@@ -108,7 +109,7 @@ class Footing(NamedTuple):
         widespread = moments.fourth < SPIKY * moments.second**2
         return (moments.scale * moments.settled > self.allowance * self.scale) & (widespread | (self.scale == 0))
 
-    def renewed(self, moments: InputMoments, norms: np.ndarray) -> tuple["Footing", np.ndarray]:
+    def renewed(self, moments: InputMoments, norms: np.ndarray) -> tuple[Footing, np.ndarray]:
         """For outdated inputs: the next footing, and the factor for their weights, which now have these ``norms``."""
         scale = moments.scale
         # Learning, or the user, may have made them suit the new scale already.
@@ -134,7 +135,7 @@ class RewardSize(NamedTuple):
         limit = OUTLIER * max(self.finished, default=np.inf)
         return float((np.minimum(np.abs(rewards, dtype=np.float64), limit) ** 2).sum())
 
-    def joined_by(self, squares: float, n_steps: float) -> "RewardSize":
+    def joined_by(self, squares: float, n_steps: float) -> RewardSize:
         squares, n_steps = self.squares + squares, self.n_steps + n_steps
         if n_steps < REWARD_STRETCH_STEPS:
             return RewardSize(self.finished, squares, n_steps)

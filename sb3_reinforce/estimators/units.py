@@ -5,7 +5,7 @@ the optimizer as those of W' and b', and its step is translated back. So a chang
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import torch as th
@@ -89,8 +89,10 @@ class EnvUnits(Units):
     def __init__(self) -> None:
         pass
 
+    @override
     def standardise_gradient(self, gradient: np.ndarray) -> np.ndarray:
         return gradient
 
+    @override
     def step_in_env_units(self, step: np.ndarray) -> np.ndarray:
         return step

@@ -11,7 +11,7 @@ from torch import nn
 from sb3_reinforce.estimators.networks import flat, pieces_of
 from sb3_reinforce.estimators.units import EnvUnits, Units
 
-Undo = Callable[[], None]
+type Undo = Callable[[], None]
 
 
 def checked_norm(gradient: np.ndarray, whose: str) -> float:
@@ -45,6 +45,16 @@ def snapshot(tensors: Sequence[th.Tensor], optimizers: Sequence[th.optim.Optimiz
             optimizer.state.update(table)
 
     return undo
+
+
+def follow_replacements(optimizer: th.optim.Optimizer, parameters: Sequence[nn.Parameter]) -> None:
+    """``load_state_dict(assign=True)`` replaces the weights, and would leave the optimizer stepping the old ones."""
+    listed, current = optimizer.param_groups[0]["params"], set(parameters)
+    if [weight.shape for weight in listed] == [weight.shape for weight in parameters]:
+        for index, (old, new) in enumerate(zip(listed, parameters, strict=True)):
+            if old not in current:
+                listed[index] = new
+                optimizer.state.pop(old, None)
 
 
 class Weights:

@@ -1,6 +1,6 @@
 """Encoding a problem once, though every step of an episode shows it again."""
 
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import torch as th
@@ -16,7 +16,7 @@ class CachedEncoder(nn.Module):
     """``module(x)``, with each distinct row of ``x`` computed once.
 
     While acting, that is without gradients, results are also kept from call to call, until a weight or a buffer changes.
-    Gradients are those of ``module``. It is simply called while it is traced for export, where ``x`` needs a gradient,
+    Gradients are those of ``module``. It is simply called while it is compiled or exported, where ``x`` needs a gradient,
     and while its dropout or batch norm is in training mode.
 
     :param module: Maps a tensor to a tensor. Each row of its output must depend on that row of its input alone.
@@ -28,11 +28,13 @@ class CachedEncoder(nn.Module):
         self.module, self.max_bytes = module, max_bytes
         self._memory: _Memory | None = None
 
+    @override
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_memory": None}
 
+    @override
     def forward(self, x: th.Tensor) -> th.Tensor:
-        if th.jit.is_tracing() or th.compiler.is_compiling() or x.requires_grad or not x.numel():
+        if th.compiler.is_compiling() or x.requires_grad or not x.numel():
             return self.module(x)
         parts = [self.module]
         for part in parts:  # modules(), parameters() and buffers() would take longer than a step
@@ -41,7 +43,7 @@ class CachedEncoder(nn.Module):
             return self.module(x)
         if th.is_grad_enabled():
             _, firsts, places = np.unique(_row_keys(x), return_index=True, return_inverse=True)
-            return self._encode(x[firsts]).index_select(0, th.as_tensor(places, device=x.device))
+            return self._encode(x[firsts.tolist()]).index_select(0, th.as_tensor(places, device=x.device))
         tables = [table for part in parts for table in (part._parameters, part._buffers) if table]
         state = [tensor for table in tables for tensor in table.values() if tensor is not None]
         state_bytes = _joined_bytes(state, x.device)

@@ -1,7 +1,7 @@
 """Features in torch: the user's own functions, and calling any extractor."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import torch as th
@@ -28,6 +28,7 @@ class UserFeatures(BaseFeaturesExtractor):
         rows = [self.function(take(observations, row), *rest) for row in range(count) for rest in self._arguments]
         return np.array(rows, dtype=np.float32).reshape(len(rows), self.features_dim)
 
+    @override
     def forward(self, observations: Any) -> th.Tensor:
         device = (next(iter(observations.values())) if isinstance(observations, dict) else observations).device
         return th.as_tensor(self.rows(map_observations(lambda part: part.cpu().numpy(), observations)), device=device)

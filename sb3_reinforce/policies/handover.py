@@ -5,7 +5,8 @@ A default PPO lists its one extractor under the actor's name and under the criti
 """
 
 import warnings
-from typing import Any
+from collections import OrderedDict
+from typing import Any, override
 
 import torch as th
 from torch import nn
@@ -21,6 +22,7 @@ class _Handed(th.Tensor):
     destination: list[th.Tensor]
 
     @classmethod
+    @override
     def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if function is th.Tensor.copy_ and isinstance(source := args[1], cls):
             if source.is_actors:
@@ -33,13 +35,39 @@ class _Handed(th.Tensor):
                 )
                 return args[0]
         with th._C.DisableTorchFunctionSubclass():
-            return function(*args, **(kwargs or {}))
+            result = function(*args, **(kwargs or {}))
+        if function is th.Tensor.detach:  # nn.Parameter() requires that it keeps the type
+            return _handed(result, args[0].is_actors, args[0].destination)
+        return result
 
+    @override
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "_is_param":
+            return super().__setattr__(name, value)
+        # load_state_dict(assign=True) is making a weight of the actor's.
+        self.destination[:] = [self]
+        vars(self).clear()
+        self.__class__ = nn.Parameter  # type: ignore[assignment]
+
+    @override
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)
+        return self.as_subclass(th.Tensor).__reduce_ex__(protocol)
 
+    @override
     def __deepcopy__(self, memo: dict[int, Any]) -> th.Tensor:
         return _handed(self.clone(), self.is_actors, memo.setdefault(id(self.destination), []))
+
+
+class _AlwaysCopied(dict[str, Any]):
+    """A module's metadata, by which ``assign=True`` copies all the same. Only a copy reveals where a tensor goes."""
+
+    @override
+    def get(self, key: str, default: Any = None) -> Any:
+        return False if key == "assign_to_params_buffers" else super().get(key, default)
+
+    @override
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return OrderedDict(self).__reduce_ex__(protocol)
 
 
 def _handed(tensor: th.Tensor, is_actors: bool, destination: list[th.Tensor]) -> _Handed:
@@ -50,6 +78,8 @@ def _handed(tensor: th.Tensor, is_actors: bool, destination: list[th.Tensor]) ->
 
 def mark_extractors(policy: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     """A ``state_dict`` hook."""
+    tables = getattr(state, "_metadata", {})
+    tables.update({name: _AlwaysCopied(table) for name, table in tables.items() if f"{name}.".startswith(prefix + CRITIC)})
     for actors in [key for key in state if key.startswith(prefix + ACTOR)]:
         critics = actors.replace(ACTOR, CRITIC, 1)
         if type(state[actors]) is th.Tensor and type(state.get(critics)) is th.Tensor:

@@ -1,7 +1,7 @@
 """The linear policies of Sutton and Barto's sections 13.1 and 13.7."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import torch as th
@@ -83,6 +83,7 @@ class LinearPolicy(ActorCriticPolicy):
         kwargs.update(net_arch=[], ortho_init=False, log_std_init=log_std_init)
         super().__init__(observation_space, action_space, lr_schedule, **kwargs)
 
+    @override
     def _build(self, lr_schedule: Schedule) -> None:
         self._build_mlp_extractor()
         space = self.action_space
@@ -113,6 +114,7 @@ class LinearPolicy(ActorCriticPolicy):
             )
         theta[: len(weights)] = th.from_numpy(weights)
 
+    @override
     def _get_constructor_parameters(self) -> dict[str, Any]:
         data = super()._get_constructor_parameters()
         fixed = {"net_arch", "activation_fn", "ortho_init"}
@@ -121,16 +123,20 @@ class LinearPolicy(ActorCriticPolicy):
         own = ("state_features", "action_features", "min_action_prob", "share_features_extractor")
         return {key: value for key, value in data.items() if key not in fixed} | {key: getattr(self, key) for key in own}
 
+    @override
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor | None = None) -> Any:
         features = extract(self, self.pi_features_extractor, obs)
         return features if self.share_features_extractor else (features, extract(self, self.vf_features_extractor, obs))
 
+    @override
     def get_distribution(self, obs: PyTorchObs) -> Distribution:
         return self._get_action_dist_from_latent(extract(self, self.pi_features_extractor, obs))
 
+    @override
     def predict_values(self, obs: PyTorchObs) -> th.Tensor:
         return self.value_net(extract(self, self.vf_features_extractor, obs))
 
+    @override
     def _get_action_dist_from_latent(self, latent_pi: th.Tensor) -> Distribution:
         output = self.action_net(latent_pi)
         if isinstance(self.action_dist, DiagGaussianDistribution):

@@ -173,15 +173,24 @@ class PolicyMethods:
 
     @contextmanager
     def differentiating(self) -> Iterator[None]:
-        """SB3's distribution keeps its last graph, and a policy that holds one cannot be deep-copied. This takes it back."""
+        """Enter this around a forward pass that will be differentiated."""
+        # SB3's distribution keeps its last graph, and a policy that holds one cannot be deep-copied.
         held = getattr(getattr(self.policy, "action_dist", None), "__dict__", {})
-        before = dict(held)
+        before, cudnn = dict(held), th.backends.cudnn.enabled
         try:
+            if self._has_rnn:  # cuDNN's have no gradient in evaluation mode, which is the mode that acted
+                th.backends.cudnn.enabled = False
             with th.enable_grad():
                 yield
         finally:
+            if self._has_rnn:
+                th.backends.cudnn.enabled = cudnn
             held.clear()
             held.update(before)
+
+    @cached_property
+    def _has_rnn(self) -> bool:
+        return any(isinstance(module, nn.RNNBase) for module in self.policy.modules())
 
     def example(self) -> Steps:
         return self.to_torch(Steps.example(self.policy.observation_space, self.policy.action_space))

@@ -1,6 +1,6 @@
 """Observation normalisation that is part of the policy."""
 
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import torch as th
@@ -40,9 +40,10 @@ class ObservationNormalizer(BaseFeaturesExtractor):
 
     def flatten(self, observations: th.Tensor | dict[str, th.Tensor]) -> th.Tensor:
         parts = [observations[key] for key in self._keys] if isinstance(observations, dict) else [observations]
-        # len() would be a constant in a traced or exported graph.
+        # len() would be a constant in an exported graph.
         return th.cat([part.reshape(part.shape[0], -1) for part in parts], dim=1)
 
+    @override
     def forward(self, observations: th.Tensor | dict[str, th.Tensor]) -> th.Tensor:
         return ((self.flatten(observations) - self.mean) / self.std).clamp(-self.clip, self.clip)
 
@@ -59,6 +60,6 @@ class ObservationNormalizer(BaseFeaturesExtractor):
         old_variance = self.std.cpu().numpy().astype(np.float64) ** 2 - self.epsilon
         shift = total / count
         variance = np.maximum((seen * old_variance + squares) / count - shift**2, 0)
-        self.mean.copy_(th.from_numpy(self.mean.cpu().numpy() + shift))
-        self.std.copy_(th.from_numpy(np.sqrt(variance + self.epsilon)))
+        self.mean.copy_(th.from_numpy((self.mean.cpu().numpy() + shift).astype(np.float32)))
+        self.std.copy_(th.from_numpy(np.sqrt(variance + self.epsilon).astype(np.float32)))
         self.count.fill_(count)

@@ -1,7 +1,6 @@
 """Running a recurrent policy's methods over whole episodes."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 
 import numpy as np
 import torch as th
@@ -27,8 +26,6 @@ def over_episodes(method: Callable[[Steps, int], th.Tensor], data: Steps) -> th.
         padded = Steps(data.observations, data.actions, data.action_masks).take(th.from_numpy(padded_rows))
         # Each episode begins from a zero state, so there is nothing to forget.
         padded.episode_starts = data.episode_starts.new_zeros(len(real))
-        # cuDNN's LSTM has no gradient in evaluation mode, which is the mode that acted.
-        with th.backends.cudnn.flags(enabled=False) if data.episode_starts.is_cuda else nullcontext():
-            results.append(method(padded, int(alike.sum()))[th.from_numpy(real)])
+        results.append(method(padded, int(alike.sum()))[th.from_numpy(real)])
         rows.append(padded_rows[real])
     return th.cat(results)[th.from_numpy(np.concatenate(rows).argsort())]

@@ -1,6 +1,6 @@
 """A Gaussian policy whose standard deviation depends on the state."""
 
-from typing import Any
+from typing import Any, override
 
 import torch as th
 from gymnasium import spaces
@@ -28,6 +28,7 @@ class StateDependentStdPolicy(ActorCriticPolicy):
             raise ValueError("StateDependentStdPolicy needs Box actions and use_sde=False. Otherwise use 'MlpPolicy'.")
         super().__init__(observation_space, action_space, *args, **kwargs)
 
+    @override
     def _build(self, lr_schedule: Schedule) -> None:
         super()._build(lr_schedule)
         del self.log_std
@@ -36,5 +37,6 @@ class StateDependentStdPolicy(ActorCriticPolicy):
             self.init_weights(self.action_net, gain=0.01)
         self.optimizer = self.optimizer_class(self.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
 
+    @override
     def _get_action_dist_from_latent(self, latent_pi: th.Tensor) -> Distribution:
         return gaussian_from(self.action_dist, self.action_net(latent_pi), self.log_std_init)

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 #: An array with one row per step, or a dict of such arrays.
-Observations = Any
+type Observations = Any
 
 
 def map_observations(function: Callable[[Any], Any], observations: Observations) -> Observations:
@@ -53,7 +53,8 @@ def outside_space() -> ValueError:
 
 
 def sizes_of(space: spaces.Discrete | spaces.MultiDiscrete) -> np.ndarray:
-    return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+    """As int64: in the space's own dtype, sums could overflow, and unsigned ones would turn indices into floats."""
+    return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(np.int64)
 
 
 def refuse_outside(space: spaces.Space, observations: Observations) -> None:
@@ -84,20 +85,22 @@ class Steps:
     action_masks: Any = None
     episode_starts: Any = None
 
-    def take(self, rows: Any) -> "Steps":
+    def take(self, rows: Any) -> Steps:
         actions, masks = self.actions, self.action_masks
         return Steps(
             take(self.observations, rows), None if actions is None else actions[rows], None if masks is None else masks[rows]
         )
 
     @staticmethod
-    def joined(parts: Sequence["Steps"]) -> "Steps":
+    def joined(parts: Sequence[Steps]) -> Steps:
         columns = zip(*((part.observations, part.actions, part.action_masks) for part in parts), strict=True)
         return Steps(*(None if column[0] is None else stack(column, np.concatenate) for column in columns))
 
     @staticmethod
-    def example(observation_space: spaces.Space, action_space: spaces.Space) -> "Steps":
+    def example(observation_space: spaces.Space, action_space: spaces.Space) -> Steps:
         actions = example_row(action_space)
-        if not isinstance(action_space, spaces.Discrete):
+        if isinstance(action_space, spaces.Discrete):
+            actions = actions.astype(np.int64)
+        else:
             actions = actions.reshape(1, -1).astype(np.float32)
         return Steps(example_row(observation_space), actions, None, np.ones(1, dtype=bool))

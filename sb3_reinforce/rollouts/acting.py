@@ -13,7 +13,7 @@ from sb3_reinforce.policies.methods import PolicyMethods
 from sb3_reinforce.policies.steps import Observations, Steps, all_finite
 
 #: Maps observations, episode starts and masks to flat, unclipped actions.
-Actor = Callable[[Observations, np.ndarray, np.ndarray | None], np.ndarray]
+type Actor = Callable[[Observations, np.ndarray, np.ndarray | None], np.ndarray]
 
 
 def refuse_non_finite(name: str, values: Observations) -> None:

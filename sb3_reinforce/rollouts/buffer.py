@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import torch as th
@@ -33,7 +33,7 @@ class Episode:
     info: dict[str, Any]
 
 
-RewardHook = Callable[[Episode], ArrayLike]
+type RewardHook = Callable[[Episode], ArrayLike]
 
 
 class _Column:
@@ -84,6 +84,7 @@ class MonteCarloRolloutBuffer(BaseBuffer):
         self._row_width = spaces.flatdim(observation_space) + spaces.flatdim(action_space)
         self.reset()
 
+    @override
     def reset(self) -> None:
         super().reset()
         self._waiting: list[tuple[Any, ...]] = []
@@ -94,6 +95,7 @@ class MonteCarloRolloutBuffer(BaseBuffer):
         self._greedy: list[bool] = []
         self._batch: Batch | None = None
 
+    @override
     def add(
         self,
         observations: Observations,
@@ -196,6 +198,7 @@ class MonteCarloRolloutBuffer(BaseBuffer):
             raise ValueError("The buffer holds no finished batch. Read it from a callback's _on_rollout_end().")
         return self._batch
 
+    @override
     def _get_samples(self, batch_inds: np.ndarray, env: Any = None) -> Any:
         raise NotImplementedError("Whole episodes are not sampled. Use get().")
 

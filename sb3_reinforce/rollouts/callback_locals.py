@@ -1,7 +1,7 @@
 """The ``locals`` that callbacks see."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import torch as th
@@ -20,9 +20,11 @@ class CallbackLocals(dict[str, Any]):
             return getattr(self["last_decision"], key)()
         raise KeyError(key)
 
+    @override
     def __contains__(self, key: object) -> bool:
         return super().__contains__("last_decision" if key in LAZY_NAMES and not super().__contains__(key) else key)
 
+    @override
     def get(self, key: str, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
 

@@ -19,7 +19,7 @@ from sb3_reinforce.rollouts.vector_env import GymVectorAdapter
 from sb3_reinforce.shortcuts.acting import QuickActor
 
 #: Observations, actions, masks, rewards, dones, infos, and the envs that only reset in this step (None if none did).
-Transition = tuple[Observations, np.ndarray, np.ndarray | None, np.ndarray, np.ndarray, Any, np.ndarray | None]
+type Transition = tuple[Observations, np.ndarray, np.ndarray | None, np.ndarray, np.ndarray, Any, np.ndarray | None]
 
 
 def reset_mark(env: VecEnv) -> Any:

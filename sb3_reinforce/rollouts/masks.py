@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sb3_reinforce.policies.steps import sizes_of
+
 MASK_METHOD = "action_masks"
 
 
 def mask_checker(space: Any) -> Callable[..., np.ndarray]:
-    if isinstance(space, spaces.MultiBinary):
-        sizes = np.full(space.shape, 2)
-    else:
-        sizes = np.ravel(space.nvec if isinstance(space, spaces.MultiDiscrete) else space.n)
+    sizes = np.full(space.shape, 2) if isinstance(space, spaces.MultiBinary) else sizes_of(space)
     return partial(_checked, int(sizes.sum()), sizes.cumsum() - sizes)
 
 

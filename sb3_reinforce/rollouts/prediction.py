@@ -13,7 +13,7 @@ from sb3_reinforce.shortcuts.acting import QuickActor
 from sb3_reinforce.shortcuts.closed_forms import ClosedForm, apply_masks
 from sb3_reinforce.shortcuts.stock import Layout, methods_of
 
-State = tuple[np.ndarray, ...] | None
+type State = tuple[np.ndarray, ...] | None
 
 
 class TorchNoise:

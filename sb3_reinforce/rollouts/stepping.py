@@ -10,7 +10,7 @@ from sb3_reinforce.rewards import RewardSlots, flat_rewards
 from sb3_reinforce.rollouts.vector_env import GymVectorAdapter
 from sb3_reinforce.shortcuts.lean_step import LeanStepper
 
-StepResult = tuple[Observations, np.ndarray, np.ndarray, Any]
+type StepResult = tuple[Observations, np.ndarray, np.ndarray, Any]
 
 
 class Stepper(Protocol):

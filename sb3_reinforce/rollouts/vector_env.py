@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, override
 
 import gymnasium as gym
 import numpy as np
@@ -75,6 +75,7 @@ class GymVectorAdapter(VecEnv):
         self._scores = np.zeros(self.num_envs)
         self._lengths = np.zeros(self.num_envs, dtype=np.int64)
 
+    @override
     def reset(self) -> Observations:
         core: Any = self.vector_env.unwrapped
         seed = int(self._seeds[0]) if self.seedable and self._seeds[0] is not None else None
@@ -100,9 +101,11 @@ class GymVectorAdapter(VecEnv):
         self._device = first.device if isinstance(first, th.Tensor) else None
         return map_observations(to_numpy, observations)
 
+    @override
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = actions if self._device is None else th.tensor(actions, device=self._device)
 
+    @override
     def step_wait(self, reported: np.ndarray | None = None) -> VecEnvStepReturn:
         """:param reported: If given, the other envs seem to pay nothing and never to end."""
         observations, rewards, terminated, truncated, infos = self.vector_env.step(self._actions)
@@ -130,7 +133,7 @@ class GymVectorAdapter(VecEnv):
 
     def _restart(self, dones: np.ndarray, observations: Observations) -> Observations:
         """The observations once the finished envs have begun again, in the modes that spend no step on it."""
-        # RecordEpisodeStatistics clears every env's count at a partial reset, and in Gymnasium 1.1 skips a first step.
+        # RecordEpisodeStatistics clears every env's count at a partial reset.
         counts = [(np.where(dones, 0.0, one.episode_returns), one.episode_lengths * ~dones) for one in self._recorders]
         if self._mode is AutoresetMode.DISABLED:
             observations = map_observations(to_numpy, self.vector_env.reset(options={"reset_mask": dones})[0])
@@ -139,23 +142,28 @@ class GymVectorAdapter(VecEnv):
             recorder.prev_dones = np.zeros_like(dones)
         return observations
 
+    @override
     def close(self) -> None:
         self.vector_env.close()
 
+    @override
     def get_images(self) -> Sequence[np.ndarray | None]:
         frames: Any = self.vector_env.render()
         return [] if frames is None else list(frames)
 
+    @override
     def has_attr(self, attr_name: str) -> bool:
         core: Any = self.vector_env.unwrapped
         # Asking a worker process for a missing attribute would end it.
         return all(core.call("has_wrapper_attr", attr_name)) if hasattr(core, "call") else hasattr(core, attr_name)
 
+    @override
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         core: Any = self.vector_env.unwrapped
         values = core.get_attr(attr_name) if hasattr(core, "call") else [getattr(core, attr_name)] * self.num_envs
         return [values[index] for index in self._get_indices(indices)]
 
+    @override
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         self._refuse_some(indices)
         core: Any = self.vector_env.unwrapped
@@ -164,6 +172,7 @@ class GymVectorAdapter(VecEnv):
         else:
             setattr(core, attr_name, value)
 
+    @override
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
         self._refuse_some(indices)
         core: Any = self.vector_env.unwrapped
@@ -172,6 +181,7 @@ class GymVectorAdapter(VecEnv):
         result = getattr(core, method_name)(*args, **kwargs)
         return list(result) if np.shape(result)[:1] == (self.num_envs,) else [result] * self.num_envs
 
+    @override
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         return [wrapper_class is Monitor for _ in self._get_indices(indices)]
 

@@ -1,7 +1,7 @@
 """A Gymnasium vector env's dict of arrays, as SB3's list of dicts."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, override
 
 import numpy as np
 import torch as th
@@ -47,9 +47,11 @@ class Infos(Sequence[dict[str, Any]]):
         self._raw, self._endings = raw, endings
         self._built: list[Any] = [None] * n_envs
 
+    @override
     def __len__(self) -> int:
         return len(self._built)
 
+    @override
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[one] for one in range(len(self))[index]]

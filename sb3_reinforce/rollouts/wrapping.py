@@ -1,6 +1,6 @@
 """Which envs are accepted, and how they become a ``VecEnv``."""
 
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 from gymnasium import spaces
@@ -62,6 +62,7 @@ class _Tally:
 class EndlessMonitor(LenientMonitor):
     """``Monitor`` lists an episode's rewards, which would grow for ever on a task that never ends."""
 
+    @override
     def reset(self, **kwargs: Any) -> Any:
         result = super().reset(**kwargs)
         self.rewards = _Tally()  # type: ignore[assignment]
@@ -110,11 +111,6 @@ def prepare_env(env: Any, endless: bool) -> Any:
         env = GymVectorAdapter(env)
     elif isinstance(env, VecEnv):
         _prepare_vec_env(env)
-    elif hasattr(getattr(env, "unwrapped", env), "all_env_ids"):
-        raise ValueError(
-            "This EnvPool is not a Gymnasium vector env. Make it with env_type='gymnasium' in EnvPool 1.2.5 or later, "
-            "which needs Python 3.11; or use gymnasium.make_vec."
-        )
     else:
         env = _patch_env(env)
         make_monitors_lenient(env)

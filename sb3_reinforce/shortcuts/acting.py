@@ -28,7 +28,7 @@ class QuickActor:
         self.output: Callable[[Observations], np.ndarray] = self._by_modules if network is None else network.forward
 
     @staticmethod
-    def of(methods: PolicyMethods) -> "QuickActor | None":
+    def of(methods: PolicyMethods) -> QuickActor | None:
         form = stock.closed_form(methods)
         return None if form is None else QuickActor(methods, form)
 

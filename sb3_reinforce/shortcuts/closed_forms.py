@@ -10,7 +10,7 @@ Arrays have one row per step. Every form has the same methods:
 import math
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 
@@ -38,7 +38,7 @@ class Categorical:
     """Soft-max over logits, with an optional probability floor. ``prepare`` gives log-probabilities."""
 
     def __init__(self, size: int, floor: float = 0.0) -> None:
-        self.size = size
+        self.size = size = int(size)
         self.floor = floor
         self._values = np.arange(size)
 
@@ -92,21 +92,25 @@ class MultiCategorical(Categorical):
     """Independent soft-maxes over consecutive runs of logits."""
 
     def __init__(self, sizes: Sequence[int]) -> None:
-        super().__init__(int(sum(sizes)))
-        self.sizes = np.array(sizes)
+        self.sizes = np.array(sizes, dtype=np.int64)
+        super().__init__(int(self.sizes.sum()))
         self.offsets = np.cumsum(self.sizes) - self.sizes
         self._values = self._values - self.offsets.repeat(self.sizes)
-        self._runs = [slice(start, start + size) for start, size in zip(self.offsets, sizes, strict=True)]
+        self._runs = [slice(start, start + size) for start, size in zip(self.offsets, self.sizes, strict=True)]
 
+    @override
     def _total(self, values: np.ndarray) -> np.ndarray:
         return np.add.reduceat(values, self.offsets, axis=1).repeat(self.sizes, axis=1)
 
+    @override
     def _peak(self, values: np.ndarray) -> np.ndarray:
         return np.maximum.reduceat(values, self.offsets, axis=1).repeat(self.sizes, axis=1)
 
+    @override
     def _one_hot(self, actions: np.ndarray) -> np.ndarray:
         return actions.repeat(self.sizes, axis=1) == self._values
 
+    @override
     def choose(self, output: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
         preferences = output if noise is None else output + noise
         return np.array([preferences[:, run].argmax(1) for run in self._runs]).T
@@ -201,4 +205,4 @@ class Gaussian:
         return (new_log_std - old_log_std + 0.5 * (spread - 1)).sum(axis=1)
 
 
-ClosedForm = Categorical | Bernoulli | Gaussian
+type ClosedForm = Categorical | Bernoulli | Gaussian

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import torch as th
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from sb3_reinforce.estimators.networks import pieces_of
 from sb3_reinforce.estimators.weights import Undo, Weights
@@ -24,6 +25,7 @@ def _is_plain(optimizer: Any) -> bool:
         and len(optimizer.param_groups) == 1
         and not any(map(optimizer.param_groups[0].get, NOT_PLAIN))
         and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer))
+        and not (_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
     )
 
 
@@ -39,12 +41,15 @@ class VectorWeights(Weights):
         self._values = np.zeros(network.size, np.float32) if values is None else values
         network.move_into(self._values)
 
+    @override
     def vector(self) -> np.ndarray:
         return self._values.copy()
 
+    @override
     def assign(self, vector: np.ndarray) -> None:
         self._values[:] = vector
 
+    @override
     def _step_in_units(self) -> None:
         if not _is_plain(self.optimizer):
             return super()._step_in_units()
@@ -93,6 +98,7 @@ class FlatWeights(VectorWeights):
             for key, view in zip(ADAM_STATE, views, strict=True):
                 state[key] = view.copy_(state[key]) if key in state else view
 
+    @override
     def is_current(self, optimizer: th.optim.Optimizer) -> bool:
         # Loading a state dict replaces the groups along with the state.
         return (
@@ -103,6 +109,7 @@ class FlatWeights(VectorWeights):
             and len(set(self._counts.tolist())) <= 1
         )
 
+    @override
     def _descend(self, gradient: np.ndarray, factor: float) -> None:
         rate, step = float(self._group["lr"]), self._step
         if not self._adam:
@@ -127,6 +134,7 @@ class FlatWeights(VectorWeights):
             scratch *= size
         self._values -= self.units.step_in_env_units(step)
 
+    @override
     def snapshot(self) -> Undo:
         """Only the latest can be restored: fresh memory for each would cost more than the step."""
         self._saved[:] = self._all

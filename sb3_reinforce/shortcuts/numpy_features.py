@@ -14,7 +14,7 @@ from sb3_reinforce.policies.normalizer import ObservationNormalizer
 from sb3_reinforce.policies.steps import Observations, outside_space, sizes_of
 from sb3_reinforce.shortcuts import one_hot
 
-Features = Callable[[Observations], np.ndarray]
+type Features = Callable[[Observations], np.ndarray]
 FLOAT32 = np.dtype(np.float32)
 
 

@@ -95,7 +95,7 @@ class NumpyNetwork:
     def output(self, steps: Steps) -> np.ndarray:
         return self.forward(steps.observations)
 
-    def forward_pass(self, steps: Steps) -> "NumpyPass":
+    def forward_pass(self, steps: Steps) -> NumpyPass:
         return NumpyPass(self, steps)
 
 

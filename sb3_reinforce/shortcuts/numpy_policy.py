@@ -16,7 +16,7 @@ class NumpyActor:
     def output(self, steps: Steps) -> np.ndarray:
         return self.forward_pass(steps).output
 
-    def forward_pass(self, steps: Steps) -> "ActorPass":
+    def forward_pass(self, steps: Steps) -> ActorPass:
         return ActorPass(self.network, self.form, steps)
 
 

@@ -1,6 +1,6 @@
 """Wide one-hot observations, kept as the places of their ones. A first layer then looks its columns up."""
 
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import torch as th
@@ -82,9 +82,11 @@ class OneHotMethods(PolicyMethods):
         super().__init__(methods.policy, methods.q_net, stock=True)
         self._features = features
 
+    @override
     def _stock_features(self, observations: th.Tensor) -> Any:
         return self._features(observations.numpy())
 
+    @override
     def _stock_distribution(self, observations: th.Tensor) -> Any:
         latent = self.policy.mlp_extractor.policy_net(self._stock_features(observations))
         return self.policy._get_action_dist_from_latent(latent)

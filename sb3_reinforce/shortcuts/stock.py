@@ -13,9 +13,22 @@ from sb3_reinforce.shortcuts.closed_forms import Bernoulli, Categorical, ClosedF
 from sb3_reinforce.shortcuts.numpy_features import Features, numpy_features
 from sb3_reinforce.shortcuts.numpy_network import ACTIVATIONS, Activation, NumpyNetwork
 
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+#: Those that torch calls for every module.
+GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
+
+
+def _hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    return [getattr(module, name) for name in HOOKS]
+
 
 def is_hooked(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or "forward" in vars(module))
+    return any(_hook_tables(module)) or any(GLOBAL_HOOKS) or "forward" in vars(module)
+
+
+def is_plain(weight: nn.Parameter) -> bool:
+    """Whether it learns, nothing waits for its gradient, and no other process holds its memory."""
+    return weight.requires_grad and not (weight._backward_hooks or weight._post_accumulate_grad_hooks or weight.is_shared())
 
 
 def is_exactly_stock(policy: Any) -> bool:
@@ -112,10 +125,9 @@ def _numpy_network(
 
 
 def can_differentiate(network: NumpyNetwork, methods: PolicyMethods) -> bool:
-    """Whether NumPy's gradient is autograd's: no weight is frozen, hooked or used twice."""
+    """Whether NumPy's gradient is autograd's: every weight is plain, and used once."""
     everything = [parameter for _, parameter in methods.policy.named_parameters(remove_duplicate=False)]
-    plain = all(parameter.requires_grad and not parameter._backward_hooks for parameter in network.parameters)
-    return plain and len(set(everything)) == len(everything)
+    return all(map(is_plain, network.parameters)) and len(set(everything)) == len(everything)
 
 
 class Layout:
@@ -124,7 +136,7 @@ class Layout:
     def __init__(self, policy: Any, q_net: nn.Module | None = None) -> None:
         self._policy = policy
         modules = [*policy.modules(), *([] if q_net is None else [q_net])]
-        self._tables = [table for m in modules for table in (m._modules, m._forward_hooks, m._forward_pre_hooks)]
+        self._tables = [table for m in modules for table in (m._modules, *_hook_tables(m))] + GLOBAL_HOOKS
         self._copies = [table.copy() for table in self._tables]
         self._tensor_tables = [table for m in modules for table in (m._parameters, m._buffers) if table]
         self._attributes = vars(catalogue.uncompiled(policy))

@@ -5,7 +5,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, override
 
 import yaml
 from rl_zoo3.exp_manager import ExperimentManager
@@ -55,6 +55,7 @@ class Manager(ExperimentManager):
         if self.env_name.gym_id.startswith("ShortCorridor"):
             self.deterministic_eval = False
 
+    @override
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         hyperparams, saved = self._read_file()
         if self.algo in ALGORITHMS:
@@ -100,6 +101,7 @@ class Manager(ExperimentManager):
             hyperparams[name] = int(value)
         return hyperparams
 
+    @override
     def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
         if self.algo in ALGORITHMS:
             # A choice on the command line replaces the file's other way of saying the same thing.
@@ -116,6 +118,7 @@ class Manager(ExperimentManager):
                     hyperparams[name] = SimpleLinearSchedule(float(text.removeprefix("lin_")))
         return super()._preprocess_hyperparams(hyperparams)
 
+    @override
     def objective(self, trial: Any) -> float:
         if self.algo in ALGORITHMS:  # what is worth searching depends on the settings that stay fixed
             HYPERPARAMS_SAMPLER[self.algo] = partial(sample_hyperparams, self.algo, self._hyperparams)
