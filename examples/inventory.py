@@ -74,7 +74,8 @@ def play(act):
 def train(steps, seed, output):
     """Returns the model that did best in the evaluations."""
     # An order has had its effect within a few weeks. A low gamma keeps the noise of later weeks out of its return.
-    settings = dict(natural_gradient=True, gamma=0.8)
+    # The week is observed and the year is the whole task, so nothing follows its time limit.
+    settings = dict(natural_gradient=True, gamma=0.8, bootstrap_truncated=False)
     model = BaselineREINFORCE("MlpPolicy", Inventory(), seed=seed, tensorboard_log=str(output), **settings)
     every = max(steps // N_EVALUATIONS, 1)
     evaluation_env = make_vec_env(Inventory, 10, seed=seed + 1000)

@@ -1,9 +1,7 @@
 """The other processes of a data-parallel run. Alone, every operation returns its input."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,20 +11,8 @@ from numpy.typing import ArrayLike
 
 #: Up to this many are sent straight to every rank. That takes one round of messages, where an all-reduce takes several.
 FEW_VALUES = 2**16
-
-
-def polling_threads() -> list[int]:
-    """The ids of gloo's, on Linux."""
-    threads = []
-    for name in Path("/proc/self/task").glob("*/comm"):
-        with suppress(OSError):  # another thread may end meanwhile
-            threads += [int(name.parent.name)] if name.read_bytes() == b"gloo_tcp_loop\n" else []
-    return threads
-
-
-def _schedule_as_usual(thread: int) -> None:
-    with suppress(ProcessLookupError):  # it ends with its process group
-        os.sched_setscheduler(thread, os.SCHED_OTHER, os.sched_param(0))
+#: The ranks' seeds lie this far apart, since a VecEnv gives its envs consecutive ones.
+SEED_STRIDE = 1_000_003
 
 
 class Ranks:
@@ -51,20 +37,6 @@ class Ranks:
         self._gpu = device
         return device
 
-    @contextmanager
-    def quick_exchanges(self) -> Iterator[None]:
-        """Inside this, on Linux, gloo's polling thread does not interrupt a running thread when it wakes.
-
-        If it interrupts the one that holds its lock, it spins for a whole time slice: ten times as long as an exchange.
-        """
-        with ExitStack() as undo:
-            for thread in polling_threads() if self.count > 1 else ():
-                with suppress(OSError):  # a sandbox may forbid it
-                    if os.sched_getscheduler(thread) == os.SCHED_OTHER:
-                        os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
-                        undo.callback(_schedule_as_usual, thread)
-            yield
-
     def _exchange_device(self) -> th.device:
         """The CPU, unless the group takes only GPU tensors, as NCCL does."""
         # Such as "cpu:gloo,cuda:nccl". After a bare init_process_group(), get_backend() says only "undefined".
@@ -83,6 +55,25 @@ class Ranks:
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         return values if self.count == 1 else self.sum(values) / self.count
+
+    def mean_of(self, values: np.ndarray) -> float:
+        """The mean of every rank's ``values`` together, however many each has."""
+        total, count = self.sum(np.array([values.sum(), values.size], dtype=np.float64))
+        return float(total / count)
+
+    def joined(self, rows: np.ndarray) -> np.ndarray:
+        """Every rank's ``rows``, end to end."""
+        if self.count == 1:
+            return rows
+        counts = self.each(len(rows))
+        padded = self.each(np.resize(rows, (counts.max(), *rows.shape[1:])))
+        return np.concatenate([part[:count] for part, count in zip(padded, counts, strict=True)])
+
+    def own_seed(self, seed: int | None) -> int | None:
+        """The ranks must differ even if the script gave them one global seed."""
+        if self.count == 1:
+            return seed
+        return (int(np.random.randint(2**31) if seed is None else seed) + SEED_STRIDE * self.index) % 2**31
 
     def each(self, values: ArrayLike) -> np.ndarray:
         """Every rank's ``values``, with a row for each rank."""

@@ -1,7 +1,10 @@
-"""Keeping a small network on one thread. On its matrices, NumPy's and torch's pools only spin against each other."""
+"""Keeping threads from spinning against each other: NumPy's and torch's pools on a small network, and gloo's."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch as th
@@ -47,3 +50,32 @@ def on_one_thread[Result](function: Callable[..., Result]) -> Callable[..., Resu
             return function(*arguments)
 
     return limited
+
+
+def polling_threads() -> list[int]:
+    """The ids of gloo's, on Linux."""
+    threads = []
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # another thread may end meanwhile
+            threads += [int(name.parent.name)] if name.read_bytes() == b"gloo_tcp_loop\n" else []
+    return threads
+
+
+def _schedule_as_usual(thread: int) -> None:
+    with suppress(ProcessLookupError):  # it ends with its process group
+        os.sched_setscheduler(thread, os.SCHED_OTHER, os.sched_param(0))
+
+
+@contextmanager
+def quick_exchanges(n_ranks: int) -> Iterator[None]:
+    """Inside this, on Linux, gloo's polling thread does not interrupt a running thread when it wakes.
+
+    If it interrupts the one that holds its lock, it spins for a whole time slice: ten times as long as an exchange.
+    """
+    with ExitStack() as undo:
+        for thread in polling_threads() if n_ranks > 1 else ():
+            with suppress(OSError):  # a sandbox may forbid it
+                if os.sched_getscheduler(thread) == os.SCHED_OTHER:
+                    os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
+                    undo.callback(_schedule_as_usual, thread)
+        yield

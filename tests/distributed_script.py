@@ -12,7 +12,8 @@ from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_reinforce import REINFORCE, ActorCritic, AllActionsPolicyGradient, BaselineREINFORCE, ObservationNormalizer
-from sb3_reinforce.ranks import FEW_VALUES, Ranks, polling_threads
+from sb3_reinforce.ranks import FEW_VALUES, Ranks
+from sb3_reinforce.threads import polling_threads
 from tests.helpers import Tape, quick, textbook, wander, weights, whole_state
 from tests.test_ecosystem import Regularised
 

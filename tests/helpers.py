@@ -122,7 +122,7 @@ def whole_state(model):
             return {key: plain(part) for key, part in value.items() if key != "param_groups"}
         return value.cpu().numpy().copy() if th.is_tensor(value) else deepcopy(value)
 
-    return plain(model.get_parameters()), plain(model.running_statistics), getattr(model, "average_reward", None)
+    return plain(model.get_parameters()), model.running_statistics.state_dict(), getattr(model, "average_reward", None)
 
 
 class Step(NamedTuple):

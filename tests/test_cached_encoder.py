@@ -167,9 +167,10 @@ def test_a_normaliser_inside_it_is_updated_as_it_is_outside():
 
     def learned(wrap):
         policy_kwargs = dict(features_extractor_class=Extractor, features_extractor_kwargs=dict(wrap=wrap))
-        return weights(quick(BaselineREINFORCE, policy_kwargs=policy_kwargs).learn(40))
+        policy_kwargs["optimizer_class"] = th.optim.SGD  # Adam would magnify the rounding in a gradient of nearly 0
+        return weights(quick(BaselineREINFORCE, policy_kwargs=policy_kwargs, auto_scale=True).learn(40))
 
-    np.testing.assert_allclose(learned(CachedEncoder), learned(nn.Sequential), atol=1e-4)
+    np.testing.assert_allclose(learned(CachedEncoder), learned(nn.Sequential), atol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", [th.float32, th.bfloat16])

@@ -1,4 +1,6 @@
-"""A time limit is an ending where the observation shows the time, and only there."""
+"""A time limit is an ending where the observation foretells it, and only there."""
+
+import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -7,16 +9,20 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_reinforce import ActorCritic, BaselineREINFORCE
+from sb3_reinforce import ActorCritic, AverageRewardActorCritic, BaselineREINFORCE
 from tests.helpers import textbook
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*foretells the time limit")
 LENGTH, VALUE, GAMMA = 12, 100.0, 0.5
 #: What is observed at step t of an episode that drew a number, and whether that is a clock.
 READINGS = {
     "seconds": (lambda t, drawn: 1800 * t, True),
     "time left": (lambda t, drawn: 1 - t / LENGTH, True),
     "date": (lambda t, drawn: 1.7e9 + 3600 * t, True),
-    "hour of the day": (lambda t, drawn: t % LENGTH, False),
+    "held": (lambda t, drawn: min(t, LENGTH - 1), True),
+    "noisy": (lambda t, drawn: t + 0.3 * np.sin(1e3 * drawn * t), True),
+    "last step": (lambda t, drawn: t >= LENGTH - 1, True),
+    "hour of the day": (lambda t, drawn: t % 5, False),
     "any starting date": (lambda t, drawn: 100 * drawn + t, False),
     "any speed": (lambda t, drawn: drawn * t, False),
     "settling": (lambda t, drawn: 0.5**t, False),
@@ -58,7 +64,7 @@ def with_constant_critic(algorithm, env, **settings):
 @pytest.mark.parametrize("as_dict", [False, True])
 @pytest.mark.parametrize(("reading", "is_clock"), READINGS.values(), ids=READINGS)
 def test_a_batch_is_bootstrapped_unless_it_shows_a_clock(reading, is_clock, as_dict):
-    batch = with_constant_critic(BaselineREINFORCE, Timed(reading, as_dict), n_episodes=5).learn(1).rollout_buffer.get()
+    batch = with_constant_critic(BaselineREINFORCE, Timed(reading, as_dict), n_episodes=16).learn(1).rollout_buffer.get()
     np.testing.assert_allclose(batch.returns[batch.episode_ends], 0 if is_clock else GAMMA * VALUE)
 
 
@@ -74,6 +80,31 @@ def test_online_targets_are_bootstrapped_unless_the_episodes_show_a_clock(readin
     model, targets = with_constant_critic(ActorCritic, env), []
     update = model._update
     model._update = lambda *arguments: (targets.append(arguments[2]), update(*arguments))
-    model.learn(total_episodes=10)
+    model.learn(total_episodes=16).learn(total_episodes=2)
     np.testing.assert_allclose(targets[-1], 0 if is_clock else GAMMA * VALUE)
     np.testing.assert_allclose(targets[-2], GAMMA * VALUE)
+
+
+@pytest.mark.parametrize("algorithm", [BaselineREINFORCE, ActorCritic, AverageRewardActorCritic])
+@pytest.mark.parametrize("given", [None, True, False])
+def test_one_message_names_the_input_and_the_argument_unless_that_was_given(algorithm, given):
+    model = algorithm("MultiInputPolicy", Timed(READINGS["seconds"][0], as_dict=True), bootstrap_truncated=given, seed=0)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        model.learn(600).learn(600)
+    assert [one.filename for one in caught] == [__file__] * (given is None)
+    assert all("observation['second'][1]" in str(one.message) and "bootstrap_truncated" in str(one.message) for one in caught)
+
+
+@pytest.mark.parametrize(("reading", "given"), [("seconds", True), ("constant", False)])
+def test_online_the_argument_settles_it(reading, given):
+    model, targets = with_constant_critic(ActorCritic, Timed(READINGS[reading][0]), bootstrap_truncated=given), []
+    model._update = lambda *arguments: targets.append(arguments[2])
+    model.learn(total_episodes=16).learn(total_episodes=1)
+    assert targets[-1] == given * GAMMA * VALUE
+
+
+@pytest.mark.parametrize("env", ["Pendulum-v1", "MountainCar-v0", "Taxi-v4"])
+def test_envs_without_a_clock_raise_no_alarm(env):
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        model = BaselineREINFORCE("MlpPolicy", gym.make(env), seed=0).learn(15_000)
+    assert model.running_statistics.time_limits.clock is None

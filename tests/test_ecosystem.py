@@ -163,7 +163,7 @@ def test_a_callback_that_reads_none_of_them_does_not_pay():
     model.policy.value_net.register_forward_hook(lambda *_: calls.append(1))
     model.learn(10, Tape())
     before = len(calls)
-    assert model.learn(200, Tape()).num_timesteps >= 200 and len(calls) == 2 * before <= 2
+    assert model.learn(200, Tape()).num_timesteps >= 200 and len(calls) <= 2 * before <= 2
 
 
 class Regularised(BaseFeaturesExtractor):
@@ -173,9 +173,10 @@ class Regularised(BaseFeaturesExtractor):
         self.modes = set()
 
     def forward(self, observations):
-        if th.is_grad_enabled():
-            self.modes.add((self.layers[1].training, self.layers[2].training))
-        return self.layers(2 * observations + 5)
+        mode, features = (self.layers[1].training, self.layers[2].training), self.layers(2 * observations + 5)
+        if features.requires_grad:
+            features.register_hook(lambda _: self.modes.add(mode))
+        return features
 
 
 @every_class

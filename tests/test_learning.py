@@ -118,10 +118,11 @@ def test_rounding_errors_are_not_taken_for_advantages():
     np.testing.assert_array_equal(weights(model.learn(1)), weights(model.learn(2000)))  # every episode pays -200
 
 
-def test_a_critic_brought_from_elsewhere_is_not_shrunk():
-    model = BaselineREINFORCE("MlpPolicy", Quiz(), seed=0)
-    model.policy.value_net.bias.data += 100
-    assert model.learn(1).policy.predict_values(th.zeros(1, 2)) > 90
+def test_a_critic_brought_from_elsewhere_is_kept():
+    model, trained = (BaselineREINFORCE("MlpPolicy", "CartPole-v1", seed=seed) for seed in (0, 1))
+    model.policy.load_state_dict(trained.learn(10_000).policy.state_dict())
+    before, after = (one.policy.value_net.weight.detach() for one in (trained, model.learn(1)))
+    assert (after - before).norm() < 0.3 * before.norm()
 
 
 def test_a_natural_step_keeps_its_kl_when_the_batch_is_sampled():

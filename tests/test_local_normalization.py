@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from sb3_reinforce import REINFORCE, AllActionsPolicyGradient, BaselineREINFORCE
 from sb3_reinforce.estimators.batch import Batch
 from sb3_reinforce.estimators.normalization import LocalNormalizer
+from sb3_reinforce.estimators.statistics import Statistics
 from sb3_reinforce.ranks import Ranks
+from sb3_reinforce.scaling.returns import ReturnScale
 from tests.helpers import THREE_CHOICES, TWO_FORCES, quick, wander
 
 episode_lengths = st.lists(st.integers(1, 8), min_size=1, max_size=4).map(np.array)
@@ -19,7 +21,9 @@ USUAL_SQUARE = 4.0
 def divisors(rewards, values, lengths, gamma=0.9, gae_lambda=0.8):
     batch = Batch(None, np.arange(len(rewards)), rewards, lengths, None, None, {}, 1, 1)
     batch.values = values
-    normalizer = LocalNormalizer({"advantage_square": (USUAL_SQUARE, 1.0)}, Ranks(), gamma, gae_lambda, floor=0.15)
+    normalizer = LocalNormalizer(
+        Statistics(returns=ReturnScale().joined_by(USUAL_SQUARE)), Ranks(), gamma, gae_lambda, floor=0.15
+    )
     return 1 / normalizer(np.ones(len(rewards)), batch)
 
 
@@ -78,7 +82,7 @@ def test_the_advantages_are_the_same_in_any_unit_of_reward():
 
 def test_a_reward_after_a_long_time_of_almost_none_is_learned_from():
     batch = Batch(None, np.arange(2), np.zeros(2), np.array([2]), None, None, {}, 1, 1)
-    batch.returns, normalizer = np.zeros(2), LocalNormalizer({}, Ranks(), 0.9, 0.8, floor=0.03)
+    batch.returns, normalizer = np.zeros(2), LocalNormalizer(Statistics(), Ranks(), 0.9, 0.8, floor=0.03)
     for size in [1.0] * 10 + [1e-30] * 500:
         normalizer.update(np.full(2, size), batch)
     assert 1 < normalizer(np.ones(2), batch).max() < 1e5

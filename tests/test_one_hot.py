@@ -37,7 +37,7 @@ def test_learning_is_the_same_either_way(algorithm, policy, settings, space, mon
         env = wander(2, MaskedWander if "Maskable" in policy else Wander, observation_space=space)
         model = quick(algorithm, policy, env, **settings)
         changes.append(weights(model) - weights(model.learn(150 if algorithm is ActorCritic else 60)))
-        tables.append([table for name, table in model.running_statistics.items() if name.startswith("inputs of")])
+        tables.append([scale.spread for scale in model.running_statistics.inputs.values()])
         assert model._learner.looks_up_observations == (width == 1)
     np.testing.assert_allclose(*tables, atol=1e-9)
     np.testing.assert_allclose(*changes, atol=2e-3 * np.abs(changes[0]).max())

@@ -222,7 +222,7 @@ def test_online_learning_follows_weights_that_a_callback_replaces_or_freezes():
             model.policy.mlp_extractor.requires_grad_(False)
         return True
 
-    model, seen = quick(ActorCritic, actor_lambda=0.8, critic_lambda=0.8), []
+    model, seen = quick(ActorCritic, actor_lambda=0.8, critic_lambda=0.8).learn(20), []
     model.learn(40, meddle)
     assert not np.array_equal(*seen)
     assert (weights(model) != seen[1]).sum() == 4 * 65  # the two last layers

@@ -1,6 +1,7 @@
 import base64
 import io
 import json
+import pickle
 import pickletools
 import threading
 import zipfile
@@ -11,8 +12,8 @@ import pytest
 import torch as th
 from stable_baselines3 import PPO
 
-from sb3_reinforce import REINFORCE, BaselineREINFORCE, ObservationNormalizer
-from tests.helpers import ALL, IMAGE, TWO_FORCES, SubclassedPolicy, quick, wander, weights, whole_state
+from sb3_reinforce import REINFORCE, AllActionsPolicyGradient, BaselineREINFORCE, ObservationNormalizer
+from tests.helpers import ALL, IMAGE, ONLINE, TWO_FORCES, SubclassedPolicy, quick, wander, weights, whole_state
 from tests.test_collection import Keeper
 
 NORMALIZED = dict(features_extractor_class=ObservationNormalizer)
@@ -49,8 +50,23 @@ def test_load_can_change_the_batch_rule_and_keeps_a_users_baseline(tmp_path):
     assert len(model.baseline.batches[-1].episode_lengths) == 3
 
 
+def assert_migrated(old, statistics, algorithm):
+    for key, value in old.items():
+        if key.startswith("inputs of "):
+            scale = statistics.inputs[key.removeprefix("inputs of ")]
+            np.testing.assert_allclose([scale.centre, scale.spread**2], [value[0], value[1] * value[3]])
+        elif key == "return_by_timestep":
+            np.testing.assert_array_equal(statistics.mean_by_timestep.means, value[0])
+        elif key == "value_gradient_square":
+            assert statistics.value_gradient_square.value == value[0] / value[1]
+        elif key == ("target_square" if algorithm is AllActionsPolicyGradient else "advantage_square"):
+            assert statistics.returns.square.value == value[0] / value[1]
+        elif key == "reward_size" and algorithm in ONLINE:
+            assert statistics.returns.unit == 3  # CartPole pays 1
+
+
 @pytest.mark.parametrize("algorithm", ALL)
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_every_format_version_opens_whole(algorithm, version):
     path = SAVED / f"v{version}" / f"{algorithm.__name__}.zip"
     model = algorithm.load(path, "CartPole-v1", device="cpu")
@@ -62,8 +78,13 @@ def test_every_format_version_opens_whole(algorithm, version):
     for name, state in model.get_parameters().items():
         th.testing.assert_close(state.get("state", state), stored[name].get("state", stored[name]), rtol=0, atol=0)
     recorded = json.loads(path.with_suffix(".json").read_text())
-    assert sorted(model.running_statistics) == recorded["statistics"]
-    assert getattr(model, "average_reward", None) == data.get("average_reward")
+    entry, statistics = data["running_statistics"], model.running_statistics
+    old = pickle.loads(base64.b64decode(entry[":serialized:"])) if ":serialized:" in entry else entry
+    if version == 3:
+        np.testing.assert_equal(statistics.state_dict(), old)
+    else:
+        assert_migrated(old, statistics, algorithm)
+        assert getattr(model, "average_reward", None) == data.get("average_reward")
     np.testing.assert_array_equal(
         model.predict(np.array(recorded["observations"]), deterministic=True)[0], recorded["actions"]
     )
@@ -92,7 +113,7 @@ def test_a_zip_names_no_private_module(algorithm, policy):
     quick(algorithm, policy, policy_kwargs=NORMALIZED).learn(20).save(file := io.BytesIO())
     data = json.loads(zipfile.ZipFile(file).read("data"))
     pickles = [base64.b64decode(value[":serialized:"]) for value in data.values() if ":serialized:" in str(value)]
-    names = {argument for pickle in pickles for _, argument, _ in pickletools.genops(pickle) if isinstance(argument, str)}
+    names = {argument for one in pickles for _, argument, _ in pickletools.genops(one) if isinstance(argument, str)}
     assert {name for name in names if name.startswith("sb3_reinforce")} == {"sb3_reinforce"}
 
 
@@ -140,7 +161,7 @@ def rezipped(content, change):
         (lambda content: rezipped(content, lambda zip: zip | {"data": None}), "damaged"),
         (lambda content: rezipped(content, lambda zip: zip | {"policy.pth": zip["policy.pth"][:99]}), "damaged"),
         (
-            lambda content: rezipped(content, lambda z: z | {"data": z["data"].replace(b'version": 2', b'version": 99')}),
+            lambda content: rezipped(content, lambda z: z | {"data": z["data"].replace(b'version": 3', b'version": 99')}),
             "Upgrade",
         ),
     ],

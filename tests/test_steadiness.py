@@ -3,6 +3,7 @@
 import sys
 import warnings
 from copy import deepcopy
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -10,8 +11,8 @@ import pytest
 import torch as th
 from stable_baselines3.common.monitor import Monitor
 
-from benchmarks.own_tasks import lowest_after_cloning
 from benchmarks.tasks import Dial, Rescaled, Shock
+from benchmarks.trials import lowest_after_cloning
 from sb3_reinforce import REINFORCE, ActorCritic, BaselineREINFORCE
 from sb3_reinforce.analysis import EpisodeRecorder
 from tests.helpers import ALL, MONTE_CARLO, ONLINE, OverridingPolicy, Wander, quick, wander, weights, whole_state
@@ -43,7 +44,7 @@ def test_the_default_max_kl_grows_with_the_root_of_the_number_of_envs_as_far_as_
 
 @pytest.mark.parametrize("algorithm", [REINFORCE, BaselineREINFORCE])
 def test_a_cloned_expert_stays_one(algorithm):
-    assert lowest_after_cloning(algorithm, seed=100) > 400
+    assert lowest_after_cloning(steps=30_000)(partial(algorithm, "MlpPolicy", seed=100)) > 400
 
 
 def test_a_policy_that_was_handed_over_still_improves():

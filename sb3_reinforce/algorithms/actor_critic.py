@@ -8,10 +8,11 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_reinforce.algorithms import arguments as check
-from sb3_reinforce.algorithms.learner import Learner
 from sb3_reinforce.algorithms.online import OnlineAlgorithm
+from sb3_reinforce.algorithms.settings import ONLINE_MAX_GRAD_NORM
 from sb3_reinforce.estimators.temporal_difference import Directions
-from sb3_reinforce.policies.steps import Steps
+from sb3_reinforce.networks import Learner
+from sb3_reinforce.spaces.steps import Steps
 
 
 class ActorCritic(OnlineAlgorithm):
@@ -26,9 +27,11 @@ class ActorCritic(OnlineAlgorithm):
     :param n_steps: Use the n-step return in delta, in place of traces. There is still one update for each step.
     :param gamma: The discount factor.
     :param discount_gradient: Multiply step t's gradient by gamma^t, as Sutton and Barto do.
+    :param bootstrap_truncated: At a time limit, let the critic stand in for what follows. By default unless the
+        observation foretells the limit.
     :param auto_scale: Learn alike in any units of observation, action and reward. By default on, unless the optimizer is SGD.
     :param ent_coef: The coefficient of the entropy bonus.
-    :param max_grad_norm: Best left off: clipping single steps shrinks the rare large errors that carry the signal.
+    :param max_grad_norm: Best left high: clipping single steps shrinks the rare large errors that carry the signal.
     :param use_sde: Explore with SB3's state-dependent noise (gSDE).
     :param sde_sample_freq: Draw that noise anew every so many steps; -1 for each update.
     :param stats_window_size: The number of episodes behind the logged means.
@@ -53,9 +56,10 @@ class ActorCritic(OnlineAlgorithm):
         n_steps: int = 1,
         gamma: float = 0.99,
         discount_gradient: bool = False,
+        bootstrap_truncated: bool | None = None,
         auto_scale: bool | None = None,
         ent_coef: float = 0.0,
-        max_grad_norm: float | None = None,
+        max_grad_norm: float | None = ONLINE_MAX_GRAD_NORM,
         use_sde: bool = False,
         sde_sample_freq: int = -1,
         stats_window_size: int = 100,
@@ -92,12 +96,14 @@ class AverageRewardActorCritic(OnlineAlgorithm):
     :param env: A Gymnasium env or its id, an SB3 ``VecEnv``, a ``gymnasium.vector.VectorEnv`` or an EnvPool.
     :param learning_rate: The policy's, as a number or a schedule. By default it follows the network's width.
     :param critic_learning_rate: A number, a schedule, or ``"auto"`` for 0.1 / E[|grad v|^2].
-    :param reward_learning_rate: Rbar's step size, as a number or a schedule.
+    :param reward_learning_rate: Rbar's step size, as a number or a schedule. By default 0.001 for each env, up to 0.3.
     :param actor_lambda: The decay of the policy's eligibility trace; 0 for none.
     :param critic_lambda: The decay of the critic's.
+    :param bootstrap_truncated: At a time limit, let the critic stand in for what follows. By default unless the
+        observation foretells the limit.
     :param auto_scale: Learn alike in any units of observation, action and reward. By default on, unless the optimizer is SGD.
     :param ent_coef: The coefficient of the entropy bonus.
-    :param max_grad_norm: Best left off: clipping single steps shrinks the rare large errors that carry the signal.
+    :param max_grad_norm: Best left high: clipping single steps shrinks the rare large errors that carry the signal.
     :param use_sde: Explore with SB3's state-dependent noise (gSDE).
     :param sde_sample_freq: Draw that noise anew every so many steps; -1 for each update.
     :param stats_window_size: The number of episodes behind the logged means.
@@ -117,12 +123,13 @@ class AverageRewardActorCritic(OnlineAlgorithm):
         learning_rate: float | Schedule | None = None,
         *,
         critic_learning_rate: float | Schedule | Literal["auto"] | None = None,
-        reward_learning_rate: float | Schedule = 1e-3,
+        reward_learning_rate: float | Schedule | None = None,
         actor_lambda: float = 0.0,
         critic_lambda: float = 0.0,
+        bootstrap_truncated: bool | None = None,
         auto_scale: bool | None = None,
         ent_coef: float = 0.0,
-        max_grad_norm: float | None = None,
+        max_grad_norm: float | None = ONLINE_MAX_GRAD_NORM,
         use_sde: bool = False,
         sde_sample_freq: int = -1,
         stats_window_size: int = 100,
@@ -136,8 +143,15 @@ class AverageRewardActorCritic(OnlineAlgorithm):
     ) -> None:
         check.refuse_arguments(type(self), unknown)
         self.reward_learning_rate = reward_learning_rate
-        self.average_reward = 0.0
         super().__init__(**check.taken_by(OnlineAlgorithm, locals()))
+
+    @property
+    def average_reward(self) -> float:
+        return self.running_statistics.average_reward
+
+    @average_reward.setter
+    def average_reward(self, value: float) -> None:
+        self.running_statistics.average_reward = value
 
     @override
     def _targets(self, rewards: np.ndarray, next_values: np.ndarray) -> np.ndarray:
@@ -145,25 +159,15 @@ class AverageRewardActorCritic(OnlineAlgorithm):
 
     @override
     def _move(self, learner: Learner, steps: Steps, found: Directions) -> tuple[float, float]:
-        rate = self._rate_now(self.reward_learning_rate)
+        rate = self._rate_now(self.reward_learning_rate or 0.0)
         norms = super()._move(learner, steps, found)
-        self.average_reward += rate * sum(found.deltas.tolist()) / self.n_envs
+        self.running_statistics.average_reward += rate * sum(found.deltas.tolist()) / self.n_envs
         return norms
 
     @override
-    def _update(self, *args: Any) -> None:
-        average_reward, n_updates = self.average_reward, self._n_updates
-        try:
-            super()._update(*args)
-        except BaseException:
-            if self._n_updates == n_updates:  # the rest was undone
-                self.average_reward = average_reward
-            raise
-
-    @override
-    def _rescale_values(self, factor: float) -> None:
-        super()._rescale_values(factor)
-        self.average_reward *= factor
+    def _first_rewards(self, rewards: np.ndarray) -> np.ndarray:
+        self.average_reward = float(rewards.mean(dtype=np.float64))
+        return rewards - self.average_reward
 
     @override
     def _is_scheduled(self) -> bool:
@@ -171,11 +175,11 @@ class AverageRewardActorCritic(OnlineAlgorithm):
 
     @override
     def _log_update(self) -> None:
-        self._report["average_reward"] = self.average_reward
+        self._run.report["average_reward"] = self.average_reward
         super()._log_update()
 
     @override
     def _check_arguments(self) -> None:
         super()._check_arguments()
-        if not callable(self.reward_learning_rate):
+        if self.reward_learning_rate is not None and not callable(self.reward_learning_rate):
             check.require_fraction(self, "reward_learning_rate")

@@ -10,17 +10,12 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from sb3_reinforce.algorithms import arguments as check
-from sb3_reinforce.algorithms.learner import Learner
 from sb3_reinforce.algorithms.monte_carlo import foreign_buffer
 from sb3_reinforce.algorithms.reinforce import REINFORCE
 from sb3_reinforce.estimators.baselines import Baseline
 from sb3_reinforce.estimators.batch import Batch, Samples
 from sb3_reinforce.estimators.critic import ActionValues
 from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer, RewardHook
-
-ACTOR_RATE_FACTOR = 1 / 4
-CRITIC_RATE_FACTOR = 3
-N_CRITIC_EPOCHS = 10
 
 
 class AllActionsPolicyGradient(REINFORCE):
@@ -32,7 +27,7 @@ class AllActionsPolicyGradient(REINFORCE):
     :param env: A Gymnasium env or its id, an SB3 ``VecEnv``, a ``gymnasium.vector.VectorEnv`` or an EnvPool.
     :param learning_rate: The policy's, as a number or a schedule. By default it follows the network's width.
     :param critic_learning_rate: A number, a schedule, or ``"auto"`` for 0.1 / E[|grad v|^2].
-    :param n_critic_epochs: The critic's optimizer steps on each batch.
+    :param n_critic_epochs: The critic's passes over each batch.
     :param n_steps: Each env starts episodes until it has made this many steps. By default 512 are shared among the envs.
     :param n_episodes: In place of ``n_steps``: exactly this many episodes for each env and update.
     :param gamma: The discount factor.
@@ -114,13 +109,14 @@ class AllActionsPolicyGradient(REINFORCE):
         bonus = self.ent_coef * self.log_prob_and_entropy(data)[1].sum() if self.ent_coef else 0.0
         return -(data.advantages * probabilities).sum() - bonus
 
+    @property
     @override
-    def _resolve_baseline(self) -> Baseline:
+    def _baseline(self) -> Baseline:
         return ActionValues(self._critic)
 
     @override
-    def _default_critic_effort(self, learner: Learner) -> tuple[int, float]:
-        return N_CRITIC_EPOCHS if self.normalize_advantage else 1, 1.0
+    def _errors(self, batch: Batch) -> np.ndarray:
+        return batch.returns - getattr(batch, "values", 0)
 
     @override
     def _check_arguments(self) -> None:
@@ -130,12 +126,6 @@ class AllActionsPolicyGradient(REINFORCE):
             not isinstance(self.action_space, spaces.Discrete),
             f"{self.algorithm} sums over Discrete actions, not {self.action_space}. Use BaselineREINFORCE.",
         )
-
-    @override
-    def _default_learning_rates(self) -> tuple[float | None, float]:
-        # The policy follows q and nothing else, so q must keep ahead of it.
-        actor, critic = super()._default_learning_rates()
-        return actor and actor * ACTOR_RATE_FACTOR, critic * CRITIC_RATE_FACTOR
 
     @override
     def _critic_parameters(self) -> list[nn.Parameter]:

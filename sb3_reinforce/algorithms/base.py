@@ -1,15 +1,16 @@
 """What every algorithm shares: construction, ``learn`` and ``predict``."""
 
+import contextlib
 import math
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, override
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
 from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
@@ -18,32 +19,32 @@ from torch import nn
 
 from sb3_reinforce.algorithms import arguments as check
 from sb3_reinforce.algorithms.budget import with_progress_bar
-from sb3_reinforce.algorithms.building import (
-    PLACEHOLDER_RATE,
-    build_policy,
-    is_quicker_on_cpu,
-    rate_for_width,
-    weights_set_by_constructor,
-)
-from sb3_reinforce.algorithms.learner import Learner
+from sb3_reinforce.algorithms.building import PLACEHOLDER_RATE, build_policy, size_of
 from sb3_reinforce.algorithms.persistence import PersistentAlgorithm
-from sb3_reinforce.algorithms.scaling import fingerprints, start_in_action_range, warn_of_wide_sigma
-from sb3_reinforce.estimators.normalization import Statistics
+from sb3_reinforce.algorithms.run import Progress, Run, check_ranks, start_alike
+from sb3_reinforce.algorithms.settings import Facts, Settings, resolve
+from sb3_reinforce.estimators.statistics import Statistics
+from sb3_reinforce.estimators.weights import all_or_nothing
+from sb3_reinforce.networks.learner import Learner, is_quicker_on_cpu
+from sb3_reinforce.networks.prediction import Predictor, State
 from sb3_reinforce.policies import catalogue
 from sb3_reinforce.policies.methods import PolicyMethods
-from sb3_reinforce.policies.steps import Steps
-from sb3_reinforce.ranks import Ranks
+from sb3_reinforce.ranks import SEED_STRIDE, Ranks
 from sb3_reinforce.rollouts.callback_locals import CallbackLocals
 from sb3_reinforce.rollouts.interaction import Interaction, reset_mark
-from sb3_reinforce.rollouts.masks import MASK_METHOD
-from sb3_reinforce.rollouts.prediction import Predictor, State
 from sb3_reinforce.rollouts.wrapping import prepare_env
-from sb3_reinforce.threads import restore_threads, thread_counts
+from sb3_reinforce.scaling.conversion import start_in_action_range
+from sb3_reinforce.spaces.actions import is_continuous
+from sb3_reinforce.spaces.masks import MASK_METHOD
+from sb3_reinforce.spaces.observations import is_tabular
+from sb3_reinforce.threads import quick_exchanges, restore_threads, thread_counts
 
-# Ranks' seeds lie this far apart, since a VecEnv gives its envs consecutive ones.
-RANK_SEED_STRIDE = 1_000_003
 DEFAULT_TIMESTEPS = 100_000
-BOTH_NETWORKS = ("actor", "critic")
+#: A warning points past these, at the user's line.
+OUR_FILES = str(Path(__file__).parent), str(Path(contextlib.__file__).with_suffix(""))
+RATES = ("learning_rate", "critic_learning_rate", "reward_learning_rate")
+#: The defaults that a model then shows as attributes, and saves.
+FILLED_IN = ("auto_scale", "gamma", "gae_lambda", "normalize_advantage", *RATES)
 
 
 class PolicyGradientAlgorithm(PersistentAlgorithm):
@@ -59,17 +60,8 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
     q_net: nn.Linear | None = None
     max_grad_norm: float | None  # type: ignore[assignment]
     learning_rate: float | Schedule | None  # type: ignore[assignment]
-    _cached_learner: Learner | None = None
-    _predictor: Predictor | None = None
-    _use_masking = True
+    bootstrap_truncated: bool | None = None
     gae_lambda = 1.0
-    _updating = False
-    _total_episodes = math.inf
-    #: SB3's progress remaining when the latest call of ``learn`` began.
-    _first_progress = 1.0
-    _initial_fingerprints: dict[str, int] | None = None
-    #: Marks the last reset of the env that this model knows of.
-    _last_reset: Any = None
 
     def __init__(
         self,
@@ -99,10 +91,7 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
         arguments: Any = check.taken_by(PolicyGradientAlgorithm, locals()) | {"_init_setup_model": False}
         self.auto_scale = arguments.pop("auto_scale")
         super().__init__(**arguments, gae_lambda=self.gae_lambda, vf_coef=0.0)
-        self._device_is_ours_to_choose = device == "auto"
-        self.running_statistics: Statistics = {}
-        #: The figures that the current update will log.
-        self._report: dict[str, float] = {}
+        self._run, self.running_statistics = Run(chooses_device=device == "auto"), Statistics()
         #: Whether the env must be reset before it is played again.
         self._needs_reset = False
         if _init_setup_model:
@@ -130,9 +119,10 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
         check.require_positive(self, "max_grad_norm", optional=True)
         check.require_flag(self, "use_sde")
         check.require(self, "auto_scale", self.auto_scale in (None, True, False), "True, False or None")
+        check.require(self, "bootstrap_truncated", self.bootstrap_truncated in (None, True, False), "True, False or None")
         check.require_count(self, "_stats_window_size")
         check.require(self, "sde_sample_freq", check.is_number(self.sde_sample_freq), "a number of steps, or -1")
-        box = isinstance(self.action_space, spaces.Box)
+        box = is_continuous(self.action_space)
         check.refuse_if(self.use_sde and not box, "gSDE can only be used with continuous actions. Delete use_sde.")
         check.refuse_if(
             box and catalogue.is_maskable(self.policy_class), "Action masks need discrete actions. Use 'MlpPolicy' for a Box."
@@ -144,25 +134,19 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
 
     @override
     def _setup_model(self) -> None:
-        self._ranks = Ranks()
+        run = self._run
         if not self._lost():
             self._check_arguments()
-        self.device = self._ranks.claim_device(self.device)
+        self.device = run.ranks.claim_device(self.device)
         self._seed_this_run()
-        policy = build_policy(self)
-        if self.auto_scale is None:  # plain SGD is how the book's own updates are asked for
-            self.auto_scale = not isinstance(policy.optimizer, th.optim.SGD)
-        if self._initial_fingerprints is None:  # a new model, and not one that is being loaded
-            kept = weights_set_by_constructor(self, policy)
-            if self.auto_scale and not kept & {"action_net.weight", "action_net.bias"}:
-                start_in_action_range(policy, keep_sigma="log_std_init" in self.policy_kwargs)
-            if self.auto_scale:
-                warn_of_wide_sigma(policy)
-            self._initial_fingerprints = fingerprints(policy, kept)
-        if self._device_is_ours_to_choose and self.device.type != "cpu" and is_quicker_on_cpu(policy):
+        self.policy = policy = build_policy(self)
+        run.policy_size = size_of(policy)
+        self._fill_in_defaults()
+        if self.auto_scale:
+            start_in_action_range(policy, keep_sigma="log_std_init" in self.policy_kwargs)
+        if run.chooses_device and self.device.type != "cpu" and is_quicker_on_cpu(policy):
             self.device = th.device("cpu")
         self.policy = policy.to(self.device)
-        self._fill_in_learning_rates()
         self._setup_lr_schedule()
         if self._has_critic:
             # Like the policy's optimizer it lists every weight, and moves those that are given a gradient.
@@ -175,20 +159,24 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
     def _critic_parameters(self) -> list[nn.Parameter]:
         return list(self.policy.parameters())
 
-    def _default_learning_rates(self) -> tuple[float | None, float]:
-        """The actor's and the critic's, for 64 hidden units."""
-        raise NotImplementedError
+    @property
+    def _settings(self) -> Settings:
+        """Resolved afresh, so that a callback may change an argument at any time."""
+        kinds = is_continuous(self.action_space), is_tabular(self.observation_space)
+        plain_sgd, run = isinstance(self.policy.optimizer, th.optim.SGD), self._run
+        facts = Facts(self.algorithm, *kinds, self.n_envs, run.ranks.count, self._can_bootstrap(), plain_sgd, *run.policy_size)
+        return resolve(vars(self), facts)
 
-    def _fill_in_learning_rates(self) -> None:
-        actor, critic = self._default_learning_rates()
-        if self.learning_rate is None and actor is not None:
-            self.learning_rate = rate_for_width(actor, self.policy)
-        if self.critic_learning_rate is None and self._has_critic:
-            self.critic_learning_rate = rate_for_width(critic, self.policy)
+    def _can_bootstrap(self) -> bool:
+        return False
+
+    def _fill_in_defaults(self) -> None:
+        settings = self._settings
+        vars(self).update({name: getattr(settings, name) for name in FILLED_IN if vars(self).get(name, 0) is None})
 
     @override
     def _setup_lr_schedule(self) -> None:
-        rate = self._scheduled_rate = self.learning_rate
+        rate = self._run.scheduled_rate = self.learning_rate
         self.lr_schedule = FloatSchedule(rate if callable(rate) else float(rate or 0.0))
 
     def _rate_now(self, schedule: float | Schedule) -> float:
@@ -200,7 +188,7 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
         return rate
 
     def _set_learning_rates(self) -> None:
-        if self.learning_rate is not self._scheduled_rate:  # a callback may set either it or lr_schedule
+        if self.learning_rate is not self._run.scheduled_rate:  # a callback may set either it or lr_schedule
             self._setup_lr_schedule()
         update_learning_rate(self.policy.optimizer, self._rate_now(self.lr_schedule))
         if self.critic_optimizer is not None and not isinstance(self.critic_learning_rate, str):
@@ -208,12 +196,12 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
 
     @override
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
-        spent = max(num_timesteps / total_timesteps if total_timesteps else 1.0, self._episode_num / self._total_episodes)
+        spent = max(num_timesteps / total_timesteps if total_timesteps else 1.0, self._episode_num / self._run.total_episodes)
         # Whole episodes overshoot the budget, which would turn a linear schedule negative.
         self._current_progress_remaining = max(0.0, 1.0 - spent)
 
     def _has_budget_left(self) -> bool:
-        return self.num_timesteps < self._total_timesteps and self._episode_num < self._total_episodes
+        return self.num_timesteps < self._total_timesteps and self._episode_num < self._run.total_episodes
 
     def _seed_this_run(self) -> None:
         """A model that is loaded to learn on must not replay the episodes that its seed gave before."""
@@ -224,20 +212,18 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
 
     @override
     def set_random_seed(self, seed: int | None = None) -> None:
-        ranks = Ranks()
-        if ranks.count > 1:  # the ranks must differ even if the script gave them one global seed
-            seed = (int(np.random.randint(2**31) if seed is None else seed) + RANK_SEED_STRIDE * ranks.index) % 2**31
+        seed = Ranks().own_seed(seed)
         super().set_random_seed(seed)
         # The env's generator has this very seed, and ours must not repeat its numbers.
-        self._rng = np.random.default_rng([np.random.randint(2**31) if seed is None else seed, RANK_SEED_STRIDE])
+        self._run.rng = np.random.default_rng([np.random.randint(2**31) if seed is None else seed, SEED_STRIDE])
 
     # Learning
 
     @property
     def _learner(self) -> Learner:
-        if self._cached_learner is None or not self._cached_learner.is_current(self.policy, self.critic_optimizer):
-            self._cached_learner = self._make_learner()
-        return self._cached_learner
+        if self._run.learner is None or not self._run.learner.is_current(self.policy, self.critic_optimizer):
+            self._run.learner = self._make_learner()
+        return self._run.learner
 
     def _make_learner(self) -> Learner:
         return Learner(self.policy, self.critic_optimizer, self.q_net, per_step=True, scaled=bool(self.auto_scale))
@@ -246,32 +232,32 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
         before = self.env
         callback.on_rollout_start()
         env = env if self.env is before else self._required_env()  # the callback called set_env
-        if self._last_obs is None or (self._last_reset is not None and self._last_reset is not reset_mark(env)):
+        if self._last_obs is None or (self._run.last_reset is not None and self._run.last_reset is not reset_mark(env)):
             self._needs_reset = True
         learner = self._learner
         methods = learner.methods
-        masked = self._use_masking and methods.takes_masks and (methods.maskable or env.has_attr(MASK_METHOD))
+        masked = self._run.use_masking and methods.takes_masks and (methods.maskable or env.has_attr(MASK_METHOD))
         check.refuse_if(
             masked and methods.recurrent and catalogue.overrides(methods.policy, ("forward", "evaluate_actions")),
             "An LSTM policy is masked through get_distribution(), which would skip its own forward() and "
             "evaluate_actions(). Override get_distribution() instead, or pass use_masking=False.",
         )
-        return Interaction(self, env, callback, learner, self._rng, masked, sde_sample_freq)
+        return Interaction(self, env, callback, learner, self._run.rng, masked, sde_sample_freq)
 
     @contextmanager
     def _one_update(self) -> Iterator[None]:
         """What surrounds ``train``. ``learn`` enters it too, so that it also surrounds a subclass's own."""
-        if self._updating:
+        if self._run.is_updating:
             yield
             return
-        self._updating, self._report = True, {}
+        self._run.is_updating, self._run.report = True, {}
         try:
             with self._all_or_nothing():
                 self._before_update()
                 yield
                 self._after_update()
         finally:
-            self._updating = False
+            self._run.is_updating = False
         self._log_update()
 
     def _before_update(self) -> None:
@@ -281,35 +267,22 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
         """Let the running statistics see what was learned from."""
         raise NotImplementedError
 
-    def _measure_inputs(
-        self,
-        chunks: Iterable[Steps],
-        sample: list[Steps],
-        n_episodes: int,
-        names: tuple[str, ...] = BOTH_NETWORKS,
-        n_envs: int | None = None,
-    ) -> None:
-        """Show the input statistics some steps. The first time, untouched weights are then put into the env's units."""
-        learner, statistics = self._learner, self.running_statistics
-        if "actor" in names:
-            learner.input_statistics.update(chunks, self._ranks, statistics.get("actor is untouched", False))
-        learner.scaling.measure_inputs(statistics, sample, n_episodes, self._ranks, n_envs)
-        learner.scaling.read_initial_weights(statistics, names)
-        learner.scaling.shrink_outgrown_weights(statistics, names)
-
     @contextmanager
     def _all_or_nothing(self, keep: bool = True) -> Iterator[None]:
         """An error or Ctrl-C inside leaves weights, optimizers and statistics as they were; so does ``keep=False``."""
         learner = self._learner
-        with learner.threads(), np.errstate(over="ignore", invalid="ignore"):  # a bad gradient gets an error of its own
-            restore, statistics, finished = learner.snapshot(), dict(self.running_statistics), False
-            try:
-                yield
-                finished = True
-            finally:
-                if not (finished and keep):
-                    restore()
-                    self.running_statistics = statistics
+        # A bad gradient gets an error of its own.
+        with (
+            learner.threads(),
+            np.errstate(over="ignore", invalid="ignore"),
+            all_or_nothing([learner, Progress(self)], keep),
+        ):
+            yield
+
+    def _say_once(self, topic: str, message: str) -> None:
+        if topic not in self._run.said and not self._run.ranks.index:
+            self._run.said.add(topic)
+            warnings.warn(message, skip_file_prefixes=OUR_FILES)
 
     def _required_env(self) -> VecEnv:
         if self.env is None:
@@ -324,31 +297,27 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         env = self._env_to_learn_in()
         check.refuse_if(
-            self._use_masking
+            self._run.use_masking
             and catalogue.is_maskable(type(catalogue.uncompiled(self.policy)))
             and not env.has_attr(MASK_METHOD),
             f"A maskable policy needs an env with an {MASK_METHOD}() method. Add one, or wrap the env in ActionMasker.",
         )
-        self._cached_learner = None
-        if Ranks().count != self._ranks.count:  # the process group was joined or left after the model was built
-            self._ranks = Ranks()
+        run = self._run
+        run.learner = None
+        if Ranks().count != run.ranks.count:  # the process group was joined or left after the model was built
+            run.ranks = Ranks()
             self._seed_this_run()
-        check.refuse_if(
-            self._ranks.count > 1 and self._vec_normalize_env is not None,
-            "Ranks cannot share VecNormalize's statistics. Remove it: the model scales observations and rewards by itself.",
-        )
-        check.refuse_if(
-            np.ptp(self._ranks.each(self.n_envs)),
-            "The ranks have different numbers of envs. Give each of them the same number.",
-        )
-        if self._ranks.index:
-            self.set_logger(Logger(None, []))
+        self._check_arguments()
+        self._fill_in_defaults()
+        check_ranks(self, run.ranks)
         previous = self._last_obs
-        result = super()._setup_learn(*args, **kwargs)
+        _, callback = super()._setup_learn(*args, **kwargs)
         if self._last_obs is not previous:
-            self._last_reset = reset_mark(env)
+            run.last_reset = reset_mark(env)
             self._on_env_reset()
-        return result
+        start_alike(self, run.ranks)
+        self.logger.info(f"Settings: {self._settings}")
+        return self._total_timesteps, callback
 
     def _on_env_reset(self) -> None:
         self._needs_reset = False
@@ -381,23 +350,23 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
             use_masking and not PolicyMethods(self.policy).takes_masks,
             "This policy would ignore the masks. Use 'MaskableMlpPolicy', 'MaskableCnnPolicy' or 'MaskableMultiInputPolicy'.",
         )
-        self._use_masking = use_masking is None or use_masking
+        self._run.use_masking = use_masking is None or use_masking
         tb_log_name = type(self).__name__ if tb_log_name is None else tb_log_name
         total_timesteps, callback = self._setup_learn(budget, callback, reset_num_timesteps, tb_log_name)
-        self._total_episodes = math.inf
+        self._run.total_episodes = math.inf
         if total_episodes:
             multiple = self._episode_multiple()
-            self._total_episodes = self._episode_num + multiple * math.ceil(total_episodes / multiple)
-        if progress_bar and not self._ranks.index:
+            self._run.total_episodes = self._episode_num + multiple * math.ceil(total_episodes / multiple)
+        if progress_bar and not self._run.ranks.index:
             callback = with_progress_bar(callback)
         self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
-        self._first_progress = self._current_progress_remaining
+        self._run.first_progress = self._current_progress_remaining
         iteration, rollout_buffer = 0, getattr(self, "rollout_buffer", None)
         shared = CallbackLocals(locals(), n_rollout_steps=self.n_steps, env=self.env)
-        self._silent_rank, threads = bool(self._ranks.index), thread_counts()
+        self._run.is_learning, threads = True, thread_counts()
         try:
             callback.on_training_start(shared, globals())
-            with self._ranks.quick_exchanges():
+            with quick_exchanges(self._run.ranks.count):
                 while self._has_budget_left():
                     # Read before the batch, so that the last update of a schedule that falls to 0 still counts.
                     self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
@@ -415,11 +384,11 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
             restore_threads(threads)
             raise
         finally:
-            self._silent_rank, self._total_episodes = False, math.inf
+            self._run.is_learning, self._run.total_episodes = False, math.inf
         return self
 
     def _episode_multiple(self) -> int:
-        return self.n_envs * self._ranks.count
+        return self.n_envs * self._run.ranks.count
 
     def _dump_update(self, iteration: int) -> None:
         # SB3 dumps before train(), and so never writes the last update. Its callbacks can read train/ values between
@@ -432,9 +401,9 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
 
     def _log_update(self) -> None:
         if isinstance(log_std := getattr(self.policy, "log_std", None), th.Tensor):
-            self._report["std"] = log_std.detach().exp().mean().item()
+            self._run.report["std"] = log_std.detach().exp().mean().item()
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        for name, value in self._report.items():
+        for name, value in self._run.report.items():
             self.logger.record(f"train/{name}", value)
 
     @override
@@ -447,6 +416,6 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, State]:
         """As in SB3. ``action_masks`` is MaskablePPO's, and also works with an LSTM policy."""
-        if self._predictor is None or not self._predictor.layout.describes(self.policy):
-            self._predictor = Predictor(self.policy)
-        return self._predictor(observation, state, episode_start, deterministic, action_masks)
+        if self._run.predictor is None or not self._run.predictor.layout.describes(self.policy):
+            self._run.predictor = Predictor(self.policy)
+        return self._run.predictor(observation, state, episode_start, deterministic, action_masks)

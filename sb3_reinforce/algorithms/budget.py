@@ -1,7 +1,6 @@
 """Showing how much of a budget is spent, and saying when a budget is too small."""
 
 import math
-import warnings
 from typing import Any, override
 
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ProgressBarCallback
@@ -18,9 +17,9 @@ class BudgetProgressBar(ProgressBarCallback):
     @override
     def _on_training_start(self) -> None:
         model: Any = self.model
-        by_episode = model._total_episodes < math.inf
+        by_episode = model._run.total_episodes < math.inf
         self._counter, total = (
-            ("_episode_num", model._total_episodes) if by_episode else ("num_timesteps", model._total_timesteps)
+            ("_episode_num", model._run.total_episodes) if by_episode else ("num_timesteps", model._total_timesteps)
         )
         self._shown = getattr(model, self._counter)
         self.pbar = tqdm(total=total - self._shown, unit="episode" if by_episode else "it")
@@ -46,17 +45,15 @@ def with_progress_bar(callback: BaseCallback) -> BaseCallback:
     return both
 
 
-def warn_if_too_short(n_updates: float, n_steps: float, batch_steps: int, episode_steps: float, n_envs: int) -> bool:
-    """Returns whether it warned of a run that will make ``n_updates`` in ``n_steps``."""
+def too_few_updates(n_updates: float, n_steps: float, batch_steps: int, episode_steps: float, n_envs: int) -> str:
+    """What to tell of a run that will make ``n_updates`` in ``n_steps``; nothing, if they are enough."""
     if n_updates >= min(ENOUGH_UPDATES, n_steps / STEPS_PER_UPDATE):
-        return False
+        return ""
     if episode_steps >= STEPS_PER_UPDATE:
         cause, cure = f"an episode lasts {episode_steps:,.0f} steps", "use ActorCritic, which updates at every step"
     else:
         cause, cure = f"a batch takes {batch_steps:,} steps", "use fewer envs" if n_envs > 8 else "lower n_steps or n_episodes"
-    warnings.warn(
+    return (
         f"This run makes too few updates to learn much (about {n_updates:.0f}): the policy moves once for each batch "
-        f"of whole episodes, and {cause}. For 100 updates, raise total_timesteps to {100 * batch_steps:,}; or {cure}.",
-        stacklevel=6,
+        f"of whole episodes, and {cause}. For 100 updates, raise total_timesteps to {100 * batch_steps:,}; or {cure}."
     )
-    return True

@@ -1,4 +1,4 @@
-"""Building a policy, and choosing a learning rate that suits it."""
+"""Building a policy."""
 
 from functools import partial
 from typing import Any
@@ -9,13 +9,9 @@ from torch import nn
 from sb3_reinforce.policies import catalogue
 from sb3_reinforce.policies.handover import mark_extractors
 from sb3_reinforce.policies.methods import PolicyMethods
-from sb3_reinforce.policies.steps import Steps
-from sb3_reinforce.shortcuts import stock
+from sb3_reinforce.scaling.conversion import note_loading
+from sb3_reinforce.spaces.steps import Steps
 
-REFERENCE_WIDTH = 64
-#: With no hidden layer, each weight has much further to go.
-LINEAR_FACTOR = 10
-MAX_CPU_WEIGHTS = 200_000
 SHARING = "share_features_extractor"
 #: The real rates are set once the policy's width is known. Some optimizers refuse to be built with 0.
 PLACEHOLDER_RATE = 1e-3
@@ -48,22 +44,9 @@ def build_policy(model: Any) -> Any:
         policy._get_constructor_parameters = partial(_constructor_parameters, policy)
         if not policy.share_features_extractor:
             policy._register_state_dict_hook(mark_extractors)
+    for module in policy.modules():
+        module.register_load_state_dict_pre_hook(note_loading)
     return policy
-
-
-def weights_set_by_constructor(model: Any, policy: Any) -> set[str]:
-    """The names of those that a class of the user's loaded or set: they come out the same under another seed."""
-    extractor = getattr(policy, "features_extractor_class", None)
-    if catalogue.is_stock(type(policy)) and getattr(extractor, "__module__", "").startswith(
-        ("stable_baselines3.", "sb3_reinforce.")
-    ):
-        return set()
-    with th.random.fork_rng(devices=[]):
-        th.default_generator.manual_seed(th.initial_seed() ^ 1)
-        twin = dict(build_policy(model).named_parameters())
-    return {
-        name for name, weight in policy.named_parameters() if weight.any() and name in twin and th.equal(weight, twin[name])
-    }
 
 
 @th.no_grad()
@@ -79,18 +62,11 @@ def _runs(policy: Any) -> bool:
     return True
 
 
-def is_quicker_on_cpu(policy: Any) -> bool:
-    actor = stock.numpy_actor(stock.methods_of(policy))
-    return actor is not None and actor.size < MAX_CPU_WEIGHTS
-
-
-def rate_for_width(rate: float, policy: Any) -> float:
-    """``rate`` is for 64 hidden units. Adam moves every weight by about the rate, so wider layers get less."""
+def size_of(policy: Any) -> tuple[int, int]:
+    """Its widest hidden layer, or 0 if it has none; and its number of weights."""
     last_layers = [getattr(policy, name, None) for name in ("action_net", "value_net")]
     layers = [module for module in policy.modules() if module is not policy and list(module.parameters(recurse=False))]
     hidden = [layer for layer in layers if layer not in last_layers]
-    if not hidden:
-        return rate * LINEAR_FACTOR
     widths = [layer.out_features if layer in hidden else layer.in_features for layer in layers if isinstance(layer, nn.Linear)]
     widths += [layer.hidden_size for layer in layers if isinstance(layer, nn.RNNBase)]
-    return rate * REFERENCE_WIDTH / max([*widths, REFERENCE_WIDTH])
+    return max(widths, default=1) if hidden else 0, sum(weight.numel() for weight in policy.parameters())

@@ -1,45 +1,33 @@
 """Learning from whole episodes: how a batch is collected, and what surrounds its update. ``reinforce`` has the update."""
 
-import io
 import math
 from collections import deque
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self, override
 
-import torch as th
+import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_reinforce.algorithms import arguments as check
-from sb3_reinforce.algorithms.base import BOTH_NETWORKS, PolicyGradientAlgorithm
-from sb3_reinforce.algorithms.budget import warn_if_too_short
-from sb3_reinforce.algorithms.learner import Learner
+from sb3_reinforce.algorithms import measuring
+from sb3_reinforce.algorithms.base import PolicyGradientAlgorithm
+from sb3_reinforce.algorithms.budget import too_few_updates
 from sb3_reinforce.algorithms.pickling import Lost
-from sb3_reinforce.algorithms.scaling import measure_rewards
+from sb3_reinforce.algorithms.run import FAILED, FINISHED, STOPPED, tally
+from sb3_reinforce.estimators import normalization
 from sb3_reinforce.estimators.baselines import Baseline, ConstantBaseline
 from sb3_reinforce.estimators.batch import Batch
 from sb3_reinforce.estimators.critic import Critic, ValueBaseline
-from sb3_reinforce.estimators.normalization import (
-    BatchNormalizer,
-    GroupNormalizer,
-    Normalizer,
-    RunningNormalizer,
-    mean_over_ranks,
-)
-from sb3_reinforce.estimators.returns import discounted_returns
-from sb3_reinforce.rollouts.acting import clipping_report, refuse_non_finite
+from sb3_reinforce.estimators.time_limits import N_LAST_READINGS
 from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer, RewardHook
 from sb3_reinforce.rollouts.episodes import play_batch
-from sb3_reinforce.rollouts.plan import DEFAULT_BATCH_STEPS, Plan
-
-LEARNING_RATE = 5e-3
-CRITIC_LEARNING_RATE = 3e-3
-MAX_RATE_GROWTH = 4
-MAX_CRITIC_RATE_GROWTH = 2
-#: The inputs are measured on this share of a batch's steps, within these limits.
-MEASURED_SHARE, MEASURED_ROWS = 0.25, (256, 2048)
-FINISHED, STOPPED, FAILED = range(3)
+from sb3_reinforce.rollouts.plan import Plan
+from sb3_reinforce.scaling.running import sample_size
+from sb3_reinforce.scaling.scaling import Experience
+from sb3_reinforce.spaces.actions import clipping_report
+from sb3_reinforce.spaces.observations import refuse_non_finite
 
 
 def foreign_buffer(kind: Any) -> list[str]:
@@ -53,9 +41,7 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
     group_size: int | None = None
     n_critic_epochs: int | None = None
     _normalizations: ClassVar[tuple[bool | str, ...]] = (True, False, "batch", "group")
-    _warned_of_few_updates = False
-    #: The steps of the last batch, over all ranks.
-    _batch_steps = 0
+    reward_to_go: bool
     _attribute_names: ClassVar[dict[str, str]] = PolicyGradientAlgorithm._attribute_names | {"n_steps": "_n_steps"}
 
     def __init__(
@@ -82,12 +68,10 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
     def n_steps(self, value: int | None) -> None:
         self._n_steps = value
 
-    def _plan(self) -> Plan:
-        arguments = self._n_steps, self.n_episodes, self.group_size, self._baseline, self.n_envs, self._ranks.count
-        return Plan(*arguments, self._default_batch_steps(), self._total_episodes, self._total_episodes - self._episode_num)
-
-    def _default_batch_steps(self) -> int:
-        return DEFAULT_BATCH_STEPS
+    def _plan(self, default_steps: int | None = None) -> Plan:
+        arguments = self._n_steps, self.n_episodes, self.group_size, self._baseline, self.n_envs, self._run.ranks.count
+        budget = self._run.total_episodes, self._run.total_episodes - self._episode_num
+        return Plan(*arguments, default_steps or self._settings.n_steps, *budget)
 
     @override
     def _episode_multiple(self) -> int:
@@ -104,14 +88,12 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         finally:
             if outcome != FINISHED:
                 rollout_buffer.reset()
-            # Every rank reports here whatever happened to it, so that none is left waiting.
             n_episodes = len(rollout_buffer.get().groups) if outcome == FINISHED else 0
-            steps, episodes, outcomes = self._ranks.each([self.num_timesteps - before, n_episodes, outcome]).T
-        self._batch_steps = int(steps.sum())
-        self.num_timesteps, self._episode_num = before + self._batch_steps, self._episode_num + int(episodes.sum())
-        if outcomes.max() == FAILED:
-            raise RuntimeError(f"Rank {outcomes.argmax()} raised an error while collecting. Read its output for the cause.")
-        return bool(outcomes.max() == FINISHED)
+            self._run.batch_steps, n_episodes, finished = tally(
+                self._run.ranks, self.num_timesteps - before, n_episodes, outcome
+            )
+        self.num_timesteps, self._episode_num = before + self._run.batch_steps, self._episode_num + n_episodes
+        return finished
 
     def _collect(self, env: VecEnv, callback: BaseCallback, buffer: MonteCarloRolloutBuffer, n_steps: int | None) -> bool:
         interaction = self._start_rollout(env, callback, self.sde_sample_freq)
@@ -123,7 +105,7 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         if between_episodes is None:
             return False
         self._needs_reset = not between_episodes
-        self._dropped_fraction = 1 - buffer.size() / (self.num_timesteps - before)
+        self._run.dropped_fraction = 1 - buffer.size() / (self.num_timesteps - before)
         callback.on_rollout_end()
         return True
 
@@ -142,91 +124,117 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
     @override
     def _before_update(self) -> None:
         super()._before_update()
-        self._measured = self._prepare(self.rollout_buffer.get(), BOTH_NETWORKS)
+        self._prepare(self.rollout_buffer.get())
 
-    def _prepare(self, batch: Batch, names: tuple[str, ...]) -> bool:
-        """Find the scales that the update needs. Returns whether the inputs were measured, as only a first batch's are."""
+    def _prepare(self, batch: Batch, may_convert: bool = True) -> None:
+        """Find out what the update must know beforehand. Only a first batch is measured before it is learned from."""
         refuse_non_finite("reward", batch.rewards)  # a callback may have edited them
-        scaling, statistics = self._learner.scaling, self.running_statistics
-        scaling.note_untouched(statistics, self._initial_fingerprints or {}, names)
-        if self.normalize_advantage:
-            shrunk = measure_rewards(statistics, batch.rewards, self._ranks)
-            new = self.auto_scale and statistics.get("critic is untouched")
-            if (shrunk or new) and isinstance(self._baseline, ValueBaseline):
-                returns = discounted_returns(batch.rewards, batch.episode_lengths, self.gamma)
-                mean = mean_over_ranks(returns, self._ranks)
-                spread = 0.0 if shrunk else mean_over_ranks((returns - mean) ** 2, self._ranks) ** 0.5
-                scaling.rescale_critic(spread, mean)
-        untouched = any(statistics.get(f"{name} is untouched") for name in names)
-        if first := bool(self.auto_scale) and (untouched or scaling.awaits_inputs(statistics)):
-            self._measure_batch(batch, names)
-        return first
+        statistics, scaling, converted = self.running_statistics, self._learner.scaling, False
+        self._run.measured_first = (statistics.is_new and may_convert) or scaling.awaits(statistics.inputs)
+        self._run.seen = seen = self._experience(batch)
+        if self._run.measured_first:
+            converted = measuring.measure_inputs(self, seen, may_convert)
+        if self._may_bootstrap():
+            measuring.watch_time_limits(self, seen, [*batch.final_observations.values()][-N_LAST_READINGS:])
+        if self._scales_critic() and not (self._n_updates or statistics.returns.unit):
+            self._start_critic(batch, converted)
 
-    def _measure_batch(self, batch: Batch, names: tuple[str, ...] = BOTH_NETWORKS) -> None:
-        learner, (fewest, most) = self._learner, MEASURED_ROWS
-        n_rows = min(max(int(MEASURED_SHARE * len(batch)), fewest), most) if self._n_updates else most
-        sample = batch.sample(n_rows, learner.methods.recurrent) if learner.scaling.first_layers else []
-        self._measure_inputs(batch.in_chunks(learner.methods.recurrent), sample, len(batch.groups), names)
+    def _experience(self, batch: Batch) -> Experience:
+        recurrent = self._learner.methods.recurrent
+        sample = batch.sample(sample_size(len(batch), self._run.measured_first), recurrent)
+        return Experience(batch.in_chunks(recurrent), sample, len(batch), len(batch.groups))
+
+    def _start_critic(self, batch: Batch, converted: bool) -> None:
+        self._note_deadline(batch)
+        trend = self.running_statistics.deadline.trend(batch.timesteps, self.gamma)
+        carried = self.gamma * ~(batch.episode_ends & batch.per_step(self._ended(batch)))
+        rewards = batch.rewards + carried * np.roll(trend, -1) - trend
+        measuring.start_critic(self, rewards, carried, self._run.seen.sample[0], converted)
+
+    def _note_deadline(self, batch: Batch) -> None:
+        if self.reward_to_go:
+            statistics = self.running_statistics
+            statistics.deadline = statistics.deadline.joined_by(batch, self._ended(batch), self._run.ranks)
+
+    def _ended(self, batch: Batch) -> np.ndarray:
+        """For each episode, whether nothing is taken to follow it."""
+        ended = np.ones(len(batch.groups), dtype=bool)
+        ended[[*batch.final_observations]] = not self._bootstraps()
+        return ended
 
     @override
     def _after_update(self) -> None:
         batch = self.rollout_buffer.get()
-        if hasattr(batch, "advantages"):
-            self._normalizer().update(batch.advantages, batch)
-        if not self._measured:
-            self._measure_batch(batch)
-        self._report |= {"episodes_per_update": len(batch.episode_lengths), "dropped_fraction": self._dropped_fraction}
-        self._report |= clipping_report(batch.storage.actions, self.policy)
+        if self.normalize_advantage and hasattr(batch, "advantages"):
+            self._normalizer().update(self._errors(batch), batch)
+        if self._scales_critic():
+            self._note_deadline(batch)
+        if self.normalize_advantage:
+            measuring.follow_rewards(self, batch.rewards)
+        if not self._run.measured_first:
+            measuring.measure_inputs(self, self._run.seen)
+        self._run.report |= {"episodes_per_update": len(batch.episode_lengths), "dropped_fraction": self._run.dropped_fraction}
+        self._run.report |= clipping_report(batch.storage.actions, self.policy)
         self._n_updates += 1
+
+    def _errors(self, batch: Batch) -> np.ndarray:
+        """What sets the scale of returns."""
+        return batch.advantages
 
     @override
     def _log_update(self) -> None:
         super()._log_update()
-        if not self._warned_of_few_updates and self._total_episodes == math.inf and not self._ranks.index:
-            n_updates = self._n_updates + max(0, self._total_timesteps - self.num_timesteps) / self._batch_steps
-            episode_steps = len(batch := self.rollout_buffer.get()) / len(batch.episode_lengths)
-            self._warned_of_few_updates = warn_if_too_short(
-                n_updates, self._total_timesteps, self._batch_steps, episode_steps, self.n_envs
-            )
+        n_updates = self._n_updates + max(0, self._total_timesteps - self.num_timesteps) / self._run.batch_steps
+        episode_steps = len(batch := self.rollout_buffer.get()) / len(batch.episode_lengths)
+        message = too_few_updates(n_updates, self._total_timesteps, self._run.batch_steps, episode_steps, self.n_envs)
+        if message and self._run.total_episodes == math.inf:
+            self._say_once("updates", message)
 
     # The parts of the update. They keep no state, so a callback may change an argument at any time.
 
-    def _resolve_baseline(self) -> Baseline:
+    @property
+    def _baseline(self) -> Baseline:
         return ConstantBaseline(0.0)
 
-    def _default_critic_effort(self, learner: Learner) -> tuple[int, float]:
-        """The critic's epochs, and the share of the batch that they see."""
-        raise NotImplementedError
+    def _may_bootstrap(self) -> bool:
+        return False
 
-    def _critic_minibatch_size(self) -> int | None:
-        return None
+    def _bootstraps(self) -> bool:
+        return self._may_bootstrap() and measuring.bootstraps(self)
+
+    def _scales_critic(self) -> bool:
+        return bool(self.auto_scale and self.normalize_advantage) and isinstance(self._baseline, ValueBaseline)
 
     def _critic(self) -> Critic:
-        learner = self._learner
+        learner, settings = self._learner, self._settings
         return Critic(
-            learner.methods,
             learner.critic,
             learner.critic_weights,
-            *((self.n_critic_epochs, 1.0) if self.n_critic_epochs else self._default_critic_effort(learner)),
-            self._critic_minibatch_size(),
-            self.max_grad_norm,
-            standardise=bool(self.normalize_advantage),
-            units=partial(learner.scaling.units, learner.critic.parameters, self.running_statistics),
+            recurrent=learner.methods.recurrent,
+            gamma=self.gamma,
+            n_epochs=settings.n_critic_epochs or 1,
+            minibatch_size=settings.critic_minibatch_size,
+            max_grad_norm=self.max_grad_norm,
+            units=partial(learner.scaling.units, learner.critic.parameters, self.running_statistics.inputs),
             auto_rate=self.critic_learning_rate == "auto",
             statistics=self.running_statistics,
-            ranks=self._ranks,
-            rng=self._rng,
-            report=self._report,
+            ranks=self._run.ranks,
+            rng=self._run.rng,
+            report=self._run.report,
         )
 
-    def _normalizer(self) -> Normalizer:
-        if self.normalize_advantage == "batch":
-            return BatchNormalizer(self._ranks)
-        if self.normalize_advantage == "group":
-            return GroupNormalizer()
-        if self.normalize_advantage:
-            return RunningNormalizer(self.running_statistics, self._ranks, centre=not self._has_critic)
-        return Normalizer()
+    def _normalizer(self) -> normalization.Normalizer:
+        shared = self.running_statistics, self._run.ranks
+        match self.normalize_advantage:
+            case "batch":
+                return normalization.BatchNormalizer(*shared)
+            case "group":
+                return normalization.GroupNormalizer(*shared)
+            case "local":
+                return normalization.LocalNormalizer(*shared, self.gamma, self.gae_lambda, self._settings.local_floor or 0)
+            case on if on:
+                return (normalization.RunningNormalizer if self._has_critic else normalization.CentringNormalizer)(*shared)
+        return normalization.Normalizer(*shared)
 
     # Setting up
 
@@ -236,26 +244,19 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         self._baseline.check(self)
         check.require_count(self, "_n_steps", "n_episodes", optional=True)
         check.require_positive(self, "episode_step_limit", "buffer_memory_limit")
-        check.require_fraction(self, "gamma")
+        if self.gamma is not None:
+            check.require_fraction(self, "gamma")
         choices = self._normalizations
-        check.require(self, "normalize_advantage", self.normalize_advantage in choices, " or ".join(map(repr, choices)))
+        check.require(
+            self, "normalize_advantage", self.normalize_advantage in (*choices, None), " or ".join(map(repr, choices))
+        )
         check.require(self, "reward_hook", self.reward_hook is None or callable(self.reward_hook), "a function of an Episode")
         fits = not foreign_buffer(self.rollout_buffer_class)
         check.require(self, "rollout_buffer_class", fits, "a subclass of MonteCarloRolloutBuffer")
-        self._plan().check(self.env, self.normalize_advantage == "group")
-
-    @override
-    def _default_learning_rates(self) -> tuple[float | None, float]:
-        growth = self._batch_growth()
-        return LEARNING_RATE * min(growth, MAX_RATE_GROWTH), CRITIC_LEARNING_RATE * min(growth, MAX_CRITIC_RATE_GROWTH)
-
-    def _batch_growth(self) -> float:
-        """A less noisy gradient bears a longer step. Each env plays at least one episode, and each rank a whole batch."""
-        return self.n_envs**0.5 * self._ranks.count
+        self._plan(default_steps=1).check(self.env, self.normalize_advantage == "group")
 
     @override
     def _setup_model(self) -> None:
-        self._baseline = ConstantBaseline(0.0) if self._lost() else self._resolve_baseline()
         super()._setup_model()
         kind: Any = self.rollout_buffer_class or MonteCarloRolloutBuffer
         own = self.rollout_buffer_kwargs
@@ -266,20 +267,8 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
 
     @override
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        _, callback = super()._setup_learn(*args, **kwargs)
-        self._baseline = self._resolve_baseline()
-        self._check_arguments()
         self.rollout_buffer.max_bytes = self.buffer_memory_limit
-        if self._ranks.count > 1:
-            th.save(self.get_parameters(), content := io.BytesIO())
-            shared: tuple[str, ...] = ("running_statistics", "_initial_fingerprints", "_n_updates", "_episode_num")
-            shared += ("num_timesteps", "_num_timesteps_at_start", "_total_timesteps")
-            weights, *values = self._ranks.from_first([content.getvalue(), *(getattr(self, name) for name in shared)])
-            for name, value in zip(shared, values, strict=True):
-                setattr(self, name, value)
-            if self._ranks.index:
-                self.set_parameters(th.load(io.BytesIO(weights), map_location=self.device, weights_only=True))
-        return self._total_timesteps, callback
+        return super()._setup_learn(*args, **kwargs)
 
     @classmethod
     @override

@@ -12,30 +12,15 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file
 
 from sb3_reinforce.algorithms import arguments as check
+from sb3_reinforce.algorithms.migration import DROPPED, migrated
 from sb3_reinforce.algorithms.pickling import Lost, describe_lost, read_entry, zip_entry
+from sb3_reinforce.algorithms.run import Run
 from sb3_reinforce.algorithms.saving import FORMAT_VERSION, check_zip, write_safely
+from sb3_reinforce.estimators.statistics import Statistics
 from sb3_reinforce.policies.catalogue import uncompiled
-
-#: Attributes that are made afresh when needed.
-CACHES = (
-    *("_baseline", "_cached_learner", "_predictor", "_ranks", "_rng", "_report", "_updating", "_silent_rank", "_batch_steps"),
-    "_first_progress",
-    *("_use_masking", "_device_is_ours_to_choose", "_last_reset", "_scheduled_rate", "_total_episodes", "lr_schedule"),
-)
 
 #: Without these there is no policy to put the weights in.
 ESSENTIALS = ("policy_class", "policy_kwargs", "observation_space", "action_space")
-
-
-def _migration(saved: dict[str, Any]) -> dict[str, Any]:
-    """The arguments and attributes that a zip of an earlier format lacks, or holds under another name.
-
-    With these it goes on learning as it did.
-    """
-    if saved["format_version"] > 1:
-        return {}
-    # Its optimizers' state is in the env's units, and its weights may have been set by anyone.
-    return {"auto_scale": False, "max_kl": None, "n_steps": saved["n_steps"], "_initial_fingerprints": {}}
 
 
 class PersistentAlgorithm(OnPolicyAlgorithm):
@@ -43,15 +28,12 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
     algorithm: ClassVar[str]
     #: The arguments that are kept under another name.
     _attribute_names: ClassVar[dict[str, str]] = {"stats_window_size": "_stats_window_size"}
-    _silent_rank = False
-
-    @override
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_cached_learner": None, "_predictor": None}
+    _run: Run
+    running_statistics: Statistics
 
     @override
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), *CACHES]
+        return [*super()._excluded_save_params(), "_run", "lr_schedule"]
 
     @override
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
@@ -61,11 +43,12 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
     @override
     def save(self, path: Any, exclude: Any = None, include: Any = None) -> None:
         """As in SB3, but a failure leaves any earlier file whole. During a data-parallel ``learn``, only rank 0 writes."""
-        if self._silent_rank:
+        if self._run.is_learning and self._run.ranks.index:
             return
         state_dicts, exclude, include = self._get_torch_save_params()[0], list(exclude or ()), list(include or ())
         left_out = {*exclude, *self._excluded_save_params()}.difference(include).union(state_dicts)
-        entries = {name: zip_entry(name, value, self) for name, value in vars(self).items() if name not in left_out}
+        attributes = vars(self) | {"running_statistics": self.running_statistics.state_dict()}
+        entries = {name: zip_entry(name, value, self) for name, value in attributes.items() if name not in left_out}
         # SB3 writes out an object's attributes, so it is given a twin whose attributes are those entries.
         twin, content = copy(self), io.BytesIO()
         vars(twin).update(entries, algorithm=self.algorithm, format_version=FORMAT_VERSION, state_dicts=state_dicts)
@@ -95,18 +78,23 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
         if lost := describe_lost({name: entries.get(name) for name in ESSENTIALS}):
             settings = {key: value for key, value in saved["policy_kwargs"].items() if not key.startswith(":")}
             raise ValueError(f"The policy cannot be rebuilt. {lost} It was saved with policy_kwargs={settings}.")
-        renamed = {name: value for name, value in replaced.items() if name in cls._attribute_names}
-        attributes = {
-            cls._attribute_names.get(name, name): value for name, value in (_migration(saved) | kwargs | renamed).items()
-        }
-        model = super().load(path, maybe_make_env(env, 0), device, entries, print_system_info, force_reset, **attributes)
+        attributes = migrated(entries) | {cls._attribute_names.get(name, name): value for name, value in replaced.items()}
+        statistics = attributes.get("running_statistics", {})
+        own = {"policy_kwargs": kwargs["policy_kwargs"]} if "policy_kwargs" in kwargs else {}
+        # SB3 takes from custom_objects only what the zip has too.
+        own |= {name: value for name, value in attributes.items() if name not in saved and name not in (custom_objects or {})}
+        model = super().load(path, maybe_make_env(env, 0), device, attributes, print_system_info, force_reset, **own)
+        model.running_statistics = Statistics()
+        model.running_statistics.load_state_dict(statistics)
+        for name in DROPPED if saved["format_version"] < FORMAT_VERSION else ():
+            vars(model).pop(name, None)
         if lost := model._lost():
             warnings.warn(f"This model can predict, but not yet learn. {lost}", stacklevel=2)
         return model
 
     def _lost(self) -> str:
         """What ``load`` could not bring back and no one has replaced since, with the cure."""
-        return describe_lost({name: value for name, value in vars(self).items() if name not in CACHES})
+        return describe_lost(vars(self))
 
     @override
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto") -> None:
@@ -125,10 +113,13 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
             misfits = {name for name in before.keys() & given.keys() if _sizes(given[name]) != _sizes(before[name])}
             given = {name: state for name, state in given.items() if name not in misfits}
         policy, self.policy = self.policy, uncompiled(self.policy)  # whose keys are the saved ones
+        unloaded = [module for module in policy.modules() if not hasattr(module, "was_loaded")]
         try:
             super().set_parameters(given, exact_match, device)
         except Exception:
             super().set_parameters(before, True, device)
+            for module in unloaded:
+                vars(module).pop("was_loaded", None)
             raise
         finally:
             self.policy = policy

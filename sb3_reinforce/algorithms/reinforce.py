@@ -1,6 +1,7 @@
 """REINFORCE (Sutton and Barto, section 13.3): the update that every Monte-Carlo class makes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, Literal, override
 
 import numpy as np
@@ -10,31 +11,18 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_reinforce.algorithms import arguments as check
-from sb3_reinforce.algorithms.learner import Learner
 from sb3_reinforce.algorithms.monte_carlo import MonteCarloAlgorithm, foreign_buffer
+from sb3_reinforce.algorithms.settings import BATCH_STEPS, MAX_KL, kl_ceiling
 from sb3_reinforce.estimators.batch import Batch, Samples
 from sb3_reinforce.estimators.critic import fit_report
-from sb3_reinforce.estimators.networks import pieces_of, stored_gradient
+from sb3_reinforce.estimators.gradients import pieces_of, stored_gradient
 from sb3_reinforce.estimators.returns import discounted_returns
-from sb3_reinforce.estimators.step_rules import natural_step, optimizer_steps
+from sb3_reinforce.estimators.step_rules import NaturalStep, OptimizerSteps, StepRule, no_spread
+from sb3_reinforce.estimators.weights import Weights
+from sb3_reinforce.networks import Learner
 from sb3_reinforce.policies.catalogue import is_recurrent
 from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer, RewardHook
-from sb3_reinforce.rollouts.plan import DEFAULT_BATCH_STEPS
-
-MAX_KL = 0.002
-MAX_KL_GROWTH = 16
-#: Where episodes all go alike, the gradient is only the critic's noise, and a policy that the user trained has much to lose.
-MAX_KL_WITHOUT_EVIDENCE = 1e-6
-NATURAL_DEFAULTS = {"target_kl": 0.01, "cg_max_steps": 10, "cg_damping": 0.1}
-NATURAL_BATCH_STEPS = 2048
-NATURAL_CRITIC_LEARNING_RATE = 3e-3
-# The KL of a step, and the Fisher matrix of a natural one, are measured on at most this many steps.
-KL_ROWS = 256
-FISHER_ROWS = 4096
-#: A large network is spared most of that where the KL is only logged.
-LOGGED_KL_ROWS = 32
-# A stepwise update takes hundreds of optimizer steps on each batch.
-STEPWISE_LEARNING_RATES = (1e-4, 1e-3)
+from sb3_reinforce.spaces.steps import Steps
 
 
 class REINFORCE(MonteCarloAlgorithm):
@@ -160,39 +148,33 @@ class REINFORCE(MonteCarloAlgorithm):
 
     def update_policy(self, batch: Batch) -> None:
         """Standardise ``batch.advantages``, differentiate ``policy_loss``, and take one step. It may be called repeatedly."""
-        learner, advantages, max_kl = self._learner, self._standardised_advantages(batch), self._max_kl(batch)
-        kl_rows = KL_ROWS if max_kl or learner.is_small else LOGGED_KL_ROWS
-        sample = batch.sample(FISHER_ROWS if self.natural_gradient else kl_rows, learner.methods.recurrent)
-        divergence = learner.divergence(sample, self._ranks)
-        self._report["entropy_loss"] = -divergence.entropy()
-        self._report["policy_loss"] = self._backpropagate(learner, batch, advantages)
-        only_actor = self.natural_gradient or self._has_stock_loss()
-        weights = learner.actor_weights if only_actor else learner.weights_with_gradient(self._ranks)
-        weights.units = learner.scaling.units(weights.parameters, self.running_statistics)
-        gradient = self._gradient(batch, weights.parameters)
-        if self.natural_gradient:
-            target_kl, iterations, damping = (getattr(self, name) or value for name, value in self._natural_defaults().items())
-            self._report |= natural_step(weights, gradient, divergence, self._rate_now(target_kl), int(iterations), damping)
-        else:
-            gradients = self._stepwise_gradients(batch, advantages, weights.parameters) if self.stepwise else [gradient]
-            self._report |= optimizer_steps(weights, gradients, divergence, self.max_grad_norm, max_kl)
+        learner, rule = self._learner, self._step_rule()
+        advantages = self._standardised_advantages(batch)
+        sample = batch.sample(rule.n_rows, learner.methods.recurrent)
+        divergence = learner.divergence(sample, self._run.ranks)
+        loss, entropy = self._backpropagate(learner, batch, advantages), divergence.entropy()
+        weights = self._weights_to_move()
+        with self._narrowing_sigma(advantages):
+            figures = rule(weights, self._gradients(batch, advantages, sample, weights.parameters), divergence)
+        self._run.report |= figures | {"policy_loss": loss, "entropy_loss": -entropy}
 
     def update_baseline(self, batch: Batch) -> None:
         """Let the baseline learn from ``batch.returns``. That of ``REINFORCE`` is the constant 0."""
         if hasattr(batch, "values"):
-            self._report |= fit_report(batch.values, batch.returns)
+            self._run.report |= fit_report(batch.values, batch.returns)
         self._baseline.fit(batch, batch.returns)
 
     def estimate_gradient(self, fit_baseline: bool = False) -> dict[str, np.ndarray]:
         """Play one batch and return the uphill gradient that ``update_policy`` would follow, by the name of each weight.
 
-        The policy does not move. The steps are played in the model's env, and are not counted in ``num_timesteps``.
+        It leaves out the pull on means beyond a bound. The policy does not move.
+        The steps are played in the model's env, and are not counted in ``num_timesteps``.
 
         :param fit_baseline: Afterwards let the baseline and the advantage statistics learn from the batch.
         """
         batch, learner = self._uncounted_batch(), self._learner
         with self._all_or_nothing(keep=fit_baseline):
-            self._prepare(batch, ("critic",))
+            self._prepare(batch, may_convert=False)
             batch.returns = self.compute_returns(batch)
             batch.advantages = self.compute_advantages(batch)
             self._backpropagate(learner, batch, self._standardised_advantages(batch))
@@ -200,7 +182,7 @@ class REINFORCE(MonteCarloAlgorithm):
             pieces = dict(zip(parameters, pieces_of(self._gradient(batch, parameters), parameters), strict=True))
             if fit_baseline:
                 self.update_baseline(batch)
-                self._normalizer().update(batch.advantages, batch)
+                self._normalizer().update(self._errors(batch), batch)
         named = learner.methods.policy.named_parameters()
         return {name: pieces[parameter].cpu().numpy() for name, parameter in named if parameter in pieces}
 
@@ -225,7 +207,38 @@ class REINFORCE(MonteCarloAlgorithm):
         # A mean over the steps or episodes actually collected would be biased: the policy decides how many there are.
         gradient = stored_gradient(parameters)
         gradient /= -batch.nominal_size
-        return self._ranks.mean(gradient)
+        return self._run.ranks.mean(gradient)
+
+    def _weights_to_move(self) -> Weights:
+        learner = self._learner
+        only_actor = self.natural_gradient or self._has_stock_loss()
+        weights = learner.actor_weights if only_actor else learner.weights_with_gradient(self._run.ranks)
+        weights.units = learner.scaling.units(weights.parameters, self.running_statistics.inputs)
+        return weights
+
+    def _gradients(
+        self, batch: Batch, advantages: np.ndarray, sample: list[Steps], parameters: list[Any]
+    ) -> Iterable[np.ndarray]:
+        """One for each step of the weights."""
+        if self.stepwise:
+            return self._stepwise_gradients(batch, advantages, parameters)
+        learner, gradient = self._learner, self._gradient(batch, parameters)
+        if self.normalize_advantage and learner.scaling.actions:
+            pull, of_actor = learner.scaling.actions.pull(), gradient[: sum(one.numel() for one in learner.actor.parameters)]
+            total: Any = sum((learner.pull_gradient(pull, steps) for steps in sample), np.zeros_like(of_actor))
+            of_actor += self._run.ranks.mean(total * len(batch) / batch.nominal_size / sum(len(one.actions) for one in sample))
+        return [gradient]
+
+    @contextmanager
+    def _narrowing_sigma(self, advantages: np.ndarray) -> Iterator[None]:
+        actions = self._learner.scaling.actions
+        rate = np.inf if self.natural_gradient else self.policy.optimizer.param_groups[0]["lr"]
+        applies = self._settings.adapts_steps and self._has_stock_loss()
+        fall = actions.narrowing(advantages, rate, self._run.ranks) if actions and applies else None
+        yield
+        if actions and fall is not None:
+            actions.narrow(fall)
+            self._run.report["sigma_narrowing"] = fall.max()
 
     def _stepwise_gradients(self, batch: Batch, advantages: np.ndarray, parameters: list[Any]) -> Iterator[np.ndarray]:
         """The gradient of each t in turn, at the theta of that moment."""
@@ -246,11 +259,11 @@ class REINFORCE(MonteCarloAlgorithm):
         return tuple(getattr(getattr(self, method.__name__), "__func__", None) for method in stock) == stock
 
     @override
-    def _prepare(self, batch: Batch, names: tuple[str, ...]) -> bool:
+    def _prepare(self, batch: Batch, may_convert: bool = True) -> None:
         learner = self._learner
         if learner.looks_up_observations and self._has_stock_loss():  # so a chunk can be longer
             batch.row_width = spaces.flatdim(self.action_space)
-        return super()._prepare(batch, names)
+        super()._prepare(batch, may_convert)
 
     # Setting up
 
@@ -258,46 +271,26 @@ class REINFORCE(MonteCarloAlgorithm):
     def _make_learner(self) -> Learner:
         return Learner(self.policy, self.critic_optimizer, self.q_net, per_step=self.stepwise, scaled=bool(self.auto_scale))
 
-    def _max_kl(self, batch: Batch) -> float | None:
-        if not isinstance(self.max_kl, str):
-            return self.max_kl
-        if self.max_grad_norm is None or self.natural_gradient:
-            return None
-        # With short episodes, more envs only share out the same batch.
-        growth = min(self._batch_growth(), max(1, self._batch_steps / DEFAULT_BATCH_STEPS), MAX_KL_GROWTH)
-        max_kl = MAX_KL * growth
-        if not (self._has_critic and self.running_statistics.get("actor was set")):
-            return max_kl
-        extremes = {*self._extreme_outcomes(batch), *self.running_statistics.get("last outcomes", ())}
-        return max_kl if len(extremes) > 1 else MAX_KL_WITHOUT_EVIDENCE
-
-    def _extreme_outcomes(self, batch: Batch) -> tuple[float, float]:
-        """The lowest and the highest discounted sum of an episode's rewards, over all ranks."""
-        outcomes = np.add.reduceat(batch.rewards * self.gamma**batch.timesteps, batch.first_steps)
-        table = self._ranks.each([outcomes.min(), outcomes.max()])
-        return table.min().item(), table.max().item()
-
-    @override
-    def _after_update(self) -> None:
-        super()._after_update()
-        if self.running_statistics.get("actor was set"):
-            self.running_statistics["last outcomes"] = self._extreme_outcomes(self.rollout_buffer.get())
-
-    @override
-    def _default_batch_steps(self) -> int:
-        return NATURAL_BATCH_STEPS if self.natural_gradient else super()._default_batch_steps()
-
-    @override
-    def _default_learning_rates(self) -> tuple[float | None, float]:
-        if self.natural_gradient:
-            return None, NATURAL_CRITIC_LEARNING_RATE
-        return STEPWISE_LEARNING_RATES if self.stepwise else super()._default_learning_rates()
-
-    def _natural_defaults(self) -> dict[str, Any]:
-        return NATURAL_DEFAULTS
+    def _step_rule(self) -> StepRule:
+        settings, run = self._settings, self._run
+        spread = self.running_statistics.spread if settings.adapts_steps else no_spread
+        if not self.natural_gradient:
+            max_kl = settings.max_kl
+            if max_kl and settings.default_kl:  # with short episodes, more envs only share out the same batch
+                max_kl = min(max_kl, MAX_KL * max(1, run.batch_steps / BATCH_STEPS))
+            return OptimizerSteps(self.max_grad_norm, max_kl, spread)
+        target_kl = self._rate_now(settings.target_kl or 0.0)
+        if settings.default_kl and self._has_critic:
+            # SB3's progress also counts earlier calls, so training in many short calls would only ever take short steps.
+            target_kl = min(target_kl, kl_ceiling(self._current_progress_remaining / (run.first_progress or 1.0)))
+        return NaturalStep(target_kl, settings.cg_max_steps or 0, settings.cg_damping or 0.0, spread)
 
     def _idle_natural_arguments(self) -> list[str]:
-        return [name for name in NATURAL_DEFAULTS if getattr(self, name) is not None and not self.natural_gradient]
+        return [
+            name
+            for name in ("target_kl", "cg_max_steps", "cg_damping")
+            if getattr(self, name) is not None and not self.natural_gradient
+        ]
 
     @override
     def _check_arguments(self) -> None:
@@ -319,5 +312,5 @@ class REINFORCE(MonteCarloAlgorithm):
                 "An LSTM is trained through whole episodes, not single steps. Delete stepwise.",
             )
             check.refuse_if(
-                self._ranks.count > 1, "stepwise updates cannot be shared among ranks. Delete it, or use one process."
+                self._run.ranks.count > 1, "stepwise updates cannot be shared among ranks. Delete it, or use one process."
             )

@@ -17,7 +17,7 @@ from stable_baselines3.common.save_util import open_path
 
 from sb3_reinforce.extras import import_extra
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def write_safely(path: Any, content: io.BytesIO) -> None:

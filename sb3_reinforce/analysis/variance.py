@@ -101,7 +101,7 @@ def gradient_report(model: Any, n_batches: int = 1000, warmup_batches: int = 0, 
             copy.set_random_seed(model.seed)
             copy.env = played
         stack.enter_context(_frozen(copy.get_vec_normalize_env()))
-        if copy.normalize_advantage in RUNNING_SCALES and not copy.running_statistics:  # or every batch would be a first batch
+        if copy.normalize_advantage in RUNNING_SCALES and not copy.running_statistics.returns.unit:  # or each is a first batch
             warmup_batches = max(warmup_batches, MIN_WARMUP)
         for _ in range(warmup_batches):
             copy.estimate_gradient(fit_baseline=True)

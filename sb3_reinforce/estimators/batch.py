@@ -9,13 +9,14 @@ from typing import Any, override
 import numpy as np
 import torch as th
 
-from sb3_reinforce.policies.steps import Observations, Steps, take
+from sb3_reinforce.scaling.running import evenly
+from sb3_reinforce.spaces.observations import Nested, Observations, take
+from sb3_reinforce.spaces.steps import Steps
 
 # A chunk is what goes through a network at once, so these bound the memory of an update.
 MAX_CHUNK_ROWS = 1024
 MAX_CHUNK_VALUES = 2**21
 FEWEST_SAMPLED_ROWS = 16
-GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Samples:
     """One chunk of a batch as tensors on the model's device, with one row per step: what ``policy_loss`` is given."""
 
     #: In the env's units; a dict of tensors for a ``Dict`` space.
-    observations: Observations
+    observations: Nested[th.Tensor]
     #: As the policy sampled them, before any clipping to the action space.
     actions: th.Tensor
     #: True for each legal action; None without masks.
@@ -139,8 +140,7 @@ class Batch:
         chunks = self.chunks(whole_episodes)
         if whole_episodes or len(self) <= n_rows:
             return [self.steps(rows) for rows in chunks[:: math.ceil(len(self) / max(n_rows, self.chunk_rows))]]
-        # Every k-th row could miss some t of every episode. Multiples of the golden ratio fall evenly and never in step.
-        rows = np.sort(np.arange(n_rows) * GOLDEN_RATIO % 1 * len(self)).astype(np.int64)
+        rows = evenly(n_rows, len(self))
         return [self.steps(rows[start : start + self.chunk_rows]) for start in range(0, n_rows, self.chunk_rows)]
 
     def minibatches(self, count: int, rng: np.random.Generator, whole_episodes: bool) -> list[np.ndarray]:

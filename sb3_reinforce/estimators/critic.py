@@ -10,20 +10,17 @@ import numpy as np
 
 from sb3_reinforce.estimators.baselines import Baseline, refuse_groups
 from sb3_reinforce.estimators.batch import Batch
-from sb3_reinforce.estimators.networks import Network
-from sb3_reinforce.estimators.normalization import RunningMean, Statistics, mean_over_ranks
-from sb3_reinforce.estimators.scales import OUTLIER
-from sb3_reinforce.estimators.units import Units
-from sb3_reinforce.estimators.weights import Weights
-from sb3_reinforce.policies.methods import PolicyMethods
-from sb3_reinforce.policies.steps import Steps, all_finite, stack
+from sb3_reinforce.estimators.gradients import Network
+from sb3_reinforce.estimators.statistics import Statistics
+from sb3_reinforce.estimators.weights import Weights, all_or_nothing
 from sb3_reinforce.ranks import Ranks
+from sb3_reinforce.scaling.returns import mean_square
+from sb3_reinforce.scaling.units import Units
+from sb3_reinforce.spaces.observations import all_finite, stack
+from sb3_reinforce.spaces.steps import Steps
 
-TARGET_DECAY = 0.9
-#: The critic's unit is at least this share of its mean prediction.
-FINEST_UNIT = 1e-4
-#: A batch is dealt out among the critic's steps only if that leaves this many rows for each.
-ROWS_PER_STEP = 256
+#: A pass over a larger batch leaves the rest of it out: neighbouring rows say much the same.
+MAX_MINIBATCHES = 64
 AUTO_RATE = 0.1
 AUTO_RATE_SAMPLE = 8
 
@@ -53,7 +50,8 @@ def set_auto_rate(
         gradients = [forward.gradient(first_output * (np.arange(n_rows) == row)[:, None]) for row in rows]
     squares = np.square([critic.units.standardise_gradient(gradient) for gradient in gradients]).sum(axis=1)
     square, count, load = ranks.mean(np.array([squares.mean(), n_rows, load], dtype=np.float64)).tolist()
-    expected = RunningMean(statistics, "value_gradient_square", decay=1.0).add(square, count)
+    statistics.value_gradient_square = statistics.value_gradient_square.joined_by(square, 1.0, count)
+    expected = statistics.value_gradient_square.value
     for group in critic.optimizer.param_groups:
         group["lr"] = min(AUTO_RATE, 1 / load) / expected if expected else 0.0
 
@@ -64,21 +62,20 @@ class Critic:
 
     With one output for each action it is q(S_t, a, w), and only that of the action taken is regressed.
 
-    :param share: The part of the batch that the ``n_epochs`` steps need to see between them.
-    :param minibatch_size: If given, each of the ``n_epochs`` takes a step for every so many rows, in random order.
-    :param standardise: Fit in units of the returns' running spread, so that one learning rate suits any rewards.
+    :param n_epochs: Passes over the batch. Less than one pass sees that share of it.
+    :param minibatch_size: A pass takes a step for every so many rows, in random order, and in the scale of the returns.
+        None is the book's: one step for the whole batch, in the rewards' own units.
     :param units: Gives the weights' coordinates, for a unit of value.
     :param report: Where to leave the figures to log.
     """
 
-    methods: PolicyMethods
     network: Network
     weights: Weights
-    n_epochs: int
-    share: float
+    recurrent: bool
+    gamma: float
+    n_epochs: float
     minibatch_size: int | None
     max_grad_norm: float | None
-    standardise: bool
     units: Callable[[float], Units]
     auto_rate: bool
     statistics: Statistics
@@ -87,19 +84,23 @@ class Critic:
     report: dict[str, float]
 
     def outputs(self, batch: Batch) -> np.ndarray:
-        return np.concatenate([self.network.output(steps) for steps in batch.in_chunks(self.methods.recurrent)])
+        values = np.concatenate([self.network.output(steps) for steps in batch.in_chunks(self.recurrent)])
+        return values + self._trend(batch)[:, None]
+
+    def _trend(self, batch: Batch) -> np.ndarray:
+        return self.statistics.deadline.trend(batch.timesteps, self.gamma)
 
     def tail_values(self, batch: Batch) -> np.ndarray:
         """v(final observation) for each episode that a time limit cut, and 0 for the others."""
         tails = np.zeros(len(batch.episode_lengths))
         cut = list(batch.final_observations)
-        size = 1 if self.methods.recurrent else batch.chunk_rows
+        size = 1 if self.recurrent else batch.chunk_rows
         for start in range(0, len(cut), size):
             episodes = cut[start : start + size]
             steps = Steps(stack([batch.final_observations[episode] for episode in episodes], np.stack))
             if not all_finite(steps.observations):
                 raise ValueError("An episode's final observation is NaN or infinite, so the update was not made. Fix the env.")
-            if self.methods.recurrent:
+            if self.recurrent:
                 before = batch.steps(batch.episode(episodes[0]))
                 steps = Steps(stack([before.observations, steps.observations], np.concatenate))
                 steps.episode_starts = np.arange(len(before.actions) + 1) == 0
@@ -107,57 +108,44 @@ class Critic:
         return tails
 
     def fit(self, batch: Batch, returns: np.ndarray) -> None:
-        targets, unit = self._targets_and_unit(returns, getattr(batch, "values", returns))
-        self._set_rate(batch, batch.chunks(self.methods.recurrent)[0], len(batch), unit)
-        for chunks, divisor in self._full_steps(batch) if self.minibatch_size is None else self._minibatch_steps(batch):
+        if not (unit := self._take_unit(returns - getattr(batch, "values", 0), returns)):
+            return
+        targets = (returns - self._trend(batch)).astype(np.float32)
+        self._set_rate(batch, batch.chunks(self.recurrent)[0], len(batch), unit)
+        for chunks, divisor in self._steps(batch):
             gradients = (self._gradient(batch.steps(rows), targets[rows], unit)[0] for rows in chunks)
             self._ascend(reduce(np.add, gradients), divisor)
 
-    def _full_steps(self, batch: Batch) -> Iterator[tuple[list[Any], float]]:
-        """``n_epochs`` steps. Neighbouring rows say much the same, so those of a large batch are dealt out among them."""
-        can_deal = self.standardise and not self.methods.recurrent
-        n_parts = round(min(self.n_epochs, len(batch) // ROWS_PER_STEP) / self.share) if can_deal else 1
-        parts: list[list[Any]] = [batch.chunks(self.methods.recurrent)]
-        if n_parts > 1:
-            size = batch.chunk_rows
-            parts = [
-                [rows[at : at + size] for at in range(0, len(rows), size)]
-                for rows in batch.minibatches(n_parts, self.rng, False)
-            ]
-        for epoch in range(self.n_epochs):
-            yield parts[epoch % len(parts)], batch.nominal_size / len(parts)
-
-    def _minibatch_steps(self, batch: Batch) -> Iterator[tuple[list[Any], float]]:
+    def _steps(self, batch: Batch) -> Iterator[tuple[list[Any], float]]:
+        """The rows of each, in chunks, and their divisor."""
+        if self.minibatch_size is None:
+            yield from [(batch.chunks(self.recurrent), batch.nominal_size)] * math.ceil(self.n_epochs)
+            return
         # Every rank must take as many steps as the others.
-        count = math.ceil(self.ranks.mean(np.array([len(batch) / min(self.minibatch_size or 1, batch.chunk_rows)])).item())
-        for _ in range(self.n_epochs):
-            for rows in batch.minibatches(count, self.rng, self.methods.recurrent):
+        count = math.ceil(self.ranks.mean(np.array([len(batch) / min(self.minibatch_size, batch.chunk_rows)])).item())
+        n_taken = min(math.ceil(count * min(self.n_epochs, 1)), MAX_MINIBATCHES)
+        for _ in range(math.ceil(self.n_epochs)):
+            for rows in batch.minibatches(count, self.rng, self.recurrent)[:n_taken]:
                 yield [rows], len(rows)
 
     def fit_stepwise(self, batch: Batch, returns: np.ndarray) -> np.ndarray:
         """The book's order: at each t in turn, delta is taken with the current w, and then w moves. Returns each v(S_t, w)."""
-        values = np.empty(len(batch))
-        targets, unit = self._targets_and_unit(returns, returns)
+        values, unit = self._trend(batch), self._take_unit(returns - returns.mean(), returns) or 1.0
+        targets = (returns - values).astype(np.float32)
         for rows in batch.in_time_order():
             self._set_rate(batch, rows, len(rows), unit)
             gradient, outputs = self._gradient(batch.steps(rows), targets[rows], unit)
-            values[rows] = outputs[:, 0]
+            values[rows] += outputs[:, 0]
             self._ascend(gradient, batch.nominal_size)
         return values
 
-    def _targets_and_unit(self, returns: np.ndarray, predictions: np.ndarray) -> tuple[np.ndarray, float]:
-        """The unit is the returns' running distance from the mean prediction. An outlier is brought in towards it."""
+    def _take_unit(self, errors: np.ndarray, returns: np.ndarray) -> float:
+        """Have the weights step in the scale of the returns, and give that. It is 0 while there has been no error."""
         unit = 1.0
-        if self.standardise:
-            running = RunningMean(self.statistics, "target_square", TARGET_DECAY)
-            middle = mean_over_ranks(predictions, self.ranks)
-            limit = OUTLIER * (running.value or np.inf) ** 0.5
-            returns = returns.clip(middle - limit, middle + limit)
-            if square := max(mean_over_ranks((returns - middle) ** 2, self.ranks), (FINEST_UNIT * middle) ** 2):
-                running.add(square)
-            unit = (running.value or 1.0) ** 0.5
-        self.weights.units = self.units(unit)
-        return returns.astype(np.float32), unit
+        if self.minibatch_size is not None:
+            unit = self.statistics.returns.unit or self.ranks.mean(np.array([mean_square(errors, returns)])).item() ** 0.5
+        self.weights.units = self.units(unit or 1.0)
+        return unit
 
     def _set_rate(self, batch: Batch, rows: slice | np.ndarray, n_errors: int, unit: float) -> None:
         if self.auto_rate:
@@ -168,7 +156,7 @@ class Critic:
         """Minus the gradient of half the summed squared error, measured in ``unit``; and the outputs."""
         forward = self.network.forward_pass(steps)
         errors = (targets[:, None] - forward.output) * unit**-2
-        if self.methods.q_net is not None:
+        if errors.shape[1] > 1:
             errors *= steps.actions[:, None] == np.arange(errors.shape[1])
         return forward.gradient(errors), forward.output
 
@@ -207,11 +195,8 @@ class StepwiseValueBaseline(ValueBaseline):
     @override
     def predict(self, batch: Batch) -> np.ndarray:
         critic = self._critic()
-        critic.statistics, undo = dict(critic.statistics), critic.weights.snapshot()
-        try:
+        with all_or_nothing([critic.weights, critic.statistics], keep=False):
             return critic.fit_stepwise(batch, batch.returns)
-        finally:
-            undo()
 
     @override
     def fit(self, batch: Batch, returns: np.ndarray) -> None:

@@ -3,16 +3,28 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 
-from sb3_reinforce.estimators.divergence import Divergence
+from sb3_reinforce.estimators.gradients import Divergence
 from sb3_reinforce.estimators.weights import Weights, checked_norm
 from sb3_reinforce.ranks import Ranks
 
 # A natural step is shortened only if its measured KL is more than this many times the target.
 KL_TOLERANCE = 1.5
 MAX_SHORTENINGS = 12
+#: However small the gradients have been, the next is not held so small that Adam's epsilon would swallow it.
+SMALLEST_USUAL_NORM = 0.005
+# The KL of a step, and the Fisher matrix of a natural one, are measured on at most this many steps.
+KL_ROWS, FISHER_ROWS = 256, 4096
+
+#: See ``Overflow.spread``. It gives what to follow now, and the usual norm.
+type Spread = Callable[[np.ndarray, Callable[[np.ndarray], float]], tuple[np.ndarray, float]]
+
+
+def no_spread(gradient: np.ndarray, _: Any) -> tuple[np.ndarray, float]:
+    return gradient, 0.0
 
 
 @dataclass
@@ -34,6 +46,10 @@ class MeanDivergence:
         return self.ranks.mean(total / self.n_rows)
 
 
+def _norm_for_adam(gradient: np.ndarray) -> float:
+    return max(checked_norm(gradient, "policy"), SMALLEST_USUAL_NORM)
+
+
 def _keep_within(max_kl: float, weights: Weights, start: np.ndarray, divergence: MeanDivergence) -> float:
     """Shorten the step from ``start``, keeping its direction, until its KL is at most ``max_kl``. Returns that KL."""
     for _ in range(MAX_SHORTENINGS):
@@ -46,18 +62,23 @@ def _keep_within(max_kl: float, weights: Weights, start: np.ndarray, divergence:
     return 0.0
 
 
-def optimizer_steps(
-    weights: Weights,
-    gradients: Iterable[np.ndarray],
-    divergence: MeanDivergence,
-    max_grad_norm: float | None,
-    max_kl: float | None,
-) -> dict[str, float]:
+@dataclass(frozen=True)
+class OptimizerSteps:
     """One optimizer step along each gradient. A generator can take each of them at the theta that the last one left."""
-    start = weights.vector()
-    norms = [weights.ascend(gradient, max_grad_norm) for gradient in gradients]
-    kl = divergence.kl() if max_kl is None else _keep_within(max_kl, weights, start, divergence)
-    return {"grad_norm": sum(norms) / len(norms), "approx_kl": kl, "learning_rate": weights.optimizer.param_groups[0]["lr"]}
+
+    n_rows: ClassVar[int] = KL_ROWS
+    max_grad_norm: float | None
+    max_kl: float | None
+    spread: Spread
+
+    def __call__(self, weights: Weights, gradients: Iterable[np.ndarray], divergence: MeanDivergence) -> dict[str, float]:
+        start, rate = weights.vector(), weights.optimizer.param_groups[0]["lr"]
+        norms = []
+        for gradient in map(weights.units.standardise_gradient, gradients):
+            norms.append(checked_norm(gradient, "policy"))
+            weights.ascend_standardised(self.spread(gradient, _norm_for_adam)[0], self.max_grad_norm)
+        kl = divergence.kl() if self.max_kl is None else _keep_within(self.max_kl, weights, start, divergence)
+        return {"grad_norm": sum(norms) / len(norms), "approx_kl": kl, "learning_rate": rate}
 
 
 def conjugate_gradient(product: Callable[[np.ndarray], np.ndarray], target: np.ndarray, iterations: int) -> np.ndarray:
@@ -75,22 +96,38 @@ def conjugate_gradient(product: Callable[[np.ndarray], np.ndarray], target: np.n
     return solution
 
 
-def natural_step(
-    weights: Weights, gradient: np.ndarray, divergence: MeanDivergence, target_kl: float, iterations: int, damping: float
-) -> dict[str, float]:
+@dataclass(frozen=True)
+class NaturalStep:
     """x = (F + damping I)^-1 g, scaled so that x^T F x / 2 is ``target_kl``. F is the mean Fisher matrix over steps."""
-    units = weights.units
 
-    def fisher_product(direction: np.ndarray) -> np.ndarray:
-        return units.standardise_gradient(divergence.fisher_product(units.step_in_env_units(direction.copy())))
+    n_rows: ClassVar[int] = FISHER_ROWS
+    target_kl: float
+    iterations: int
+    damping: float
+    spread: Spread
 
-    norm = checked_norm(units.standardise_gradient(gradient), "policy")
-    if norm == 0 or target_kl == 0:
-        return {"grad_norm": norm, "approx_kl": 0.0}
-    direction = conjugate_gradient(lambda x: fisher_product(x) + damping * x, gradient / norm, iterations)
-    checked_norm(direction, "policy")
-    # Where the policy is all but certain F vanishes, and a trace of the damping keeps the step finite.
-    curvature = float(direction @ fisher_product(direction) + 1e-3 * damping * direction @ direction)
-    start = weights.vector()
-    weights.assign(start + units.step_in_env_units(direction * (2 * target_kl / curvature) ** 0.5))
-    return {"grad_norm": norm, "approx_kl": _keep_within(KL_TOLERANCE * target_kl, weights, start, divergence)}
+    def __call__(self, weights: Weights, gradients: Iterable[np.ndarray], divergence: MeanDivergence) -> dict[str, float]:
+        units, (gradient,) = weights.units, gradients
+
+        def fisher_product(direction: np.ndarray) -> np.ndarray:
+            return units.standardise_gradient(divergence.fisher_product(units.step_in_env_units(direction.copy())))
+
+        def length_of(direction: np.ndarray) -> float:
+            # Where the policy is all but certain F vanishes, and a trace of the damping keeps the step finite.
+            return float(direction @ fisher_product(direction) + 1e-3 * self.damping * direction @ direction) ** 0.5
+
+        norm = checked_norm(units.standardise_gradient(gradient), "policy")
+        if norm == 0 or self.target_kl == 0:
+            return {"grad_norm": norm, "approx_kl": 0.0}
+        direction = conjugate_gradient(lambda x: fisher_product(x) + self.damping * x, gradient / norm, self.iterations)
+        checked_norm(direction, "policy")
+        direction, usual_length = self.spread(norm * direction, length_of)
+        start = weights.vector()
+        weights.assign(
+            start
+            + units.step_in_env_units(direction * ((2 * self.target_kl) ** 0.5 / max(length_of(direction), usual_length)))
+        )
+        return {"grad_norm": norm, "approx_kl": _keep_within(KL_TOLERANCE * self.target_kl, weights, start, divergence)}
+
+
+type StepRule = OptimizerSteps | NaturalStep

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_reinforce.estimators.clocks import ClockWatch
-from sb3_reinforce.estimators.networks import Network, Pass
-from sb3_reinforce.policies.steps import Steps
+from sb3_reinforce.estimators.gradients import Network, Pass
+from sb3_reinforce.spaces.steps import Steps
 
 
 class Trace:
@@ -50,11 +49,10 @@ class TemporalDifference:
     """Everything that an online learner carries from one step to the next, for ``n_envs`` envs."""
 
     def __init__(self, n_envs: int, n_steps: int) -> None:
-        self.clock_watch = ClockWatch()
         self.n_envs = n_envs
         self.actor_trace, self.critic_trace = Trace(), Trace()
         self._parameters: list[Any] = []
-        self._unit = 1.0
+        self.unit = 1.0
         self._per_unit = np.ones(n_envs, dtype=np.float32)
         #: The book's I: gamma^t in each env's episode.
         self.discounts = np.ones(n_envs, dtype=np.float32)
@@ -81,7 +79,7 @@ class TemporalDifference:
         deltas, per_unit = targets - values, self._per_unit[: len(targets)]
         if live is not None:
             deltas, discounts, per_unit = np.where(live, deltas, 0), discounts * live, per_unit * live
-        shares = deltas / (self.n_envs * self._unit)
+        shares = deltas / (self.n_envs * self.unit)
         for_critic = self.critic_trace.direction(critic_pass, per_unit, shares, decays[1])
         for_actor = self.actor_trace.direction(actor_pass, discounts, shares, decays[0])
         if ent_coef:
@@ -90,8 +88,8 @@ class TemporalDifference:
 
     def follow(self, actor: Network, critic: Network, unit: float) -> None:
         """Take up these networks, with delta and v measured in ``unit``."""
-        self.critic_trace.scale(self._unit / unit)
-        self._unit, self._per_unit = unit, np.full(self.n_envs, 1 / unit, dtype=np.float32)
+        self.critic_trace.scale(self.unit / unit)
+        self.unit, self._per_unit = unit, np.full(self.n_envs, 1 / unit, dtype=np.float32)
         # Traces are flat vectors, and mean nothing once the list of trainable weights has changed.
         parameters = [*actor.parameters, *critic.parameters]
         if list(map(id, parameters)) != list(map(id, self._parameters)):

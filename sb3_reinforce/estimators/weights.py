@@ -1,15 +1,17 @@
 """Moving weights along a flat gradient through the user's optimizer, and taking a move back."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
+from typing import Protocol
 
 import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_reinforce.estimators.networks import flat, pieces_of
-from sb3_reinforce.estimators.units import EnvUnits, Units
+from sb3_reinforce.estimators.gradients import flat, pieces_of
+from sb3_reinforce.scaling.units import EnvUnits, Units
 
 type Undo = Callable[[], None]
 
@@ -47,6 +49,22 @@ def snapshot(tensors: Sequence[th.Tensor], optimizers: Sequence[th.optim.Optimiz
     return undo
 
 
+class Restorable(Protocol):
+    def snapshot(self) -> Undo: ...
+
+
+@contextmanager
+def all_or_nothing(parts: Sequence[Restorable], keep: bool = True) -> Iterator[None]:
+    """An error or Ctrl-C inside leaves every part as it was; so does ``keep=False``."""
+    undos, kept = [part.snapshot() for part in parts], False
+    try:
+        yield
+        kept = keep
+    finally:
+        for undo in () if kept else undos:
+            undo()
+
+
 def follow_replacements(optimizer: th.optim.Optimizer, parameters: Sequence[nn.Parameter]) -> None:
     """``load_state_dict(assign=True)`` replaces the weights, and would leave the optimizer stepping the old ones."""
     listed, current = optimizer.param_groups[0]["params"], set(parameters)
@@ -73,7 +91,10 @@ class Weights:
 
     def ascend(self, gradient: np.ndarray, max_norm: float | None) -> float:
         """Clip, and take one optimizer step uphill. Returns the norm before clipping. ``gradient`` is overwritten."""
-        norm = checked_norm(self.units.standardise_gradient(gradient), self.whose)
+        return self.ascend_standardised(self.units.standardise_gradient(gradient), max_norm)
+
+    def ascend_standardised(self, gradient: np.ndarray, max_norm: float | None) -> float:
+        norm = checked_norm(gradient, self.whose)
         self._descend(gradient, -max_norm / norm if max_norm is not None and norm > max_norm else -1.0)
         return norm
 

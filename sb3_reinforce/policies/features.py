@@ -11,7 +11,7 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_reinforce.policies.steps import Observations, count_rows, example_row, map_observations, take
+from sb3_reinforce.spaces.observations import Observations, count_rows, example_row, map_observations, take
 
 
 class UserFeatures(BaseFeaturesExtractor):

@@ -17,7 +17,8 @@ from sb3_reinforce.policies import catalogue
 from sb3_reinforce.policies.features import extract
 from sb3_reinforce.policies.linear import LinearPolicy
 from sb3_reinforce.policies.recurrence import over_episodes
-from sb3_reinforce.policies.steps import Observations, Steps, map_observations, refuse_outside
+from sb3_reinforce.spaces.observations import Nested, Observations, map_observations, refuse_outside
+from sb3_reinforce.spaces.steps import Steps
 
 #: Finite, so that an illegal action's p * ln p is 0 and not NaN.
 ILLEGAL_LOGIT = -1e30
@@ -57,7 +58,7 @@ class PolicyMethods:
         extractors = {type(getattr(self.policy, f"{part}_features_extractor", None)) for part in ("pi", "vf")}
         self._channels_last = stock and extractors == {NatureCNN} and self.device.type == "cpu"
 
-    def observation_tensors(self, observations: Observations) -> Observations:
+    def observation_tensors(self, observations: Observations) -> Nested[th.Tensor]:
         refuse_outside(self.policy.observation_space, observations)
         return map_observations(lambda part: th.as_tensor(part, device=self.device), observations)
 
@@ -101,6 +102,10 @@ class PolicyMethods:
     def _stock_features(self, observations: Any) -> Any:
         return extract(self.policy, self.policy.pi_features_extractor, self._quickest_order(observations))
 
+    def stock_output(self, features: Any) -> th.Tensor:
+        """What a stock actor's last layer gives."""
+        return self.policy.action_net(self.policy.mlp_extractor.policy_net(features))
+
     def _quickest_order(self, observations: Any) -> Any:
         return observations.contiguous(memory_format=th.channels_last) if self._channels_last else observations
 
@@ -114,7 +119,7 @@ class PolicyMethods:
 
     def _soft_max(self, data: Steps) -> tuple[th.Tensor, th.Tensor]:
         """What ``_evaluate`` gives, without a distribution object that normalises and checks its logits up to three times."""
-        logits = self.policy.action_net(self.policy.mlp_extractor.policy_net(self._stock_features(data.observations)))
+        logits = self.stock_output(self._stock_features(data.observations))
         if data.action_masks is not None:
             logits = logits.masked_fill(~data.action_masks, ILLEGAL_LOGIT)
         log_probs = logits.log_softmax(dim=1)
@@ -136,6 +141,10 @@ class PolicyMethods:
     def probabilities(self, data: Steps) -> th.Tensor:
         """pi(a | s) for every ``Discrete`` action."""
         return self._by_row(lambda rows, count: self.distribution(rows, self._no_memory(count))[0].distribution.probs, data)
+
+    def means(self, data: Steps) -> th.Tensor:
+        """Those of a ``Box``'s actions."""
+        return self._by_row(lambda rows, count: self.distribution(rows, self._no_memory(count))[0].distribution.mean, data)
 
     def values(self, data: Steps) -> th.Tensor:
         """v(s) as a column; with a ``q_net``, q(s, a) for every action."""

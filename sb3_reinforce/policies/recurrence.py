@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch as th
 
-from sb3_reinforce.policies.steps import Steps
+from sb3_reinforce.spaces.steps import Steps
 
 
 def over_episodes(method: Callable[[Steps, int], th.Tensor], data: Steps) -> th.Tensor:

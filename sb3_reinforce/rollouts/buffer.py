@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import BaseBuffer
 
 from sb3_reinforce.estimators.batch import Batch
-from sb3_reinforce.policies.steps import Observations, Steps, all_finite, stack, take
-from sb3_reinforce.rollouts.acting import refuse_non_finite
+from sb3_reinforce.spaces.observations import Observations, all_finite, parts_of, refuse_non_finite, stack, take
+from sb3_reinforce.spaces.steps import Steps
 
 NEVER_ENDS = (
     "If the env never ends, wrap it in gymnasium.wrappers.TimeLimit, or use AverageRewardActorCritic, which needs no episodes."
@@ -75,9 +75,7 @@ class MonteCarloRolloutBuffer(BaseBuffer):
     ) -> None:
         super().__init__(0, observation_space, action_space, device, n_envs)
         self.max_bytes = max_bytes
-        self._spaces: dict[Any, spaces.Space] = (
-            dict(observation_space.spaces) if isinstance(observation_space, spaces.Dict) else {None: observation_space}
-        )
+        self._spaces: dict[Any, spaces.Space] = parts_of(observation_space)
         step_bytes = n_envs * sum(4 * int(np.prod(space.shape or ())) for space in self._spaces.values())
         self._pack_steps = max(1, min(PACK_STEPS, PACK_BYTES // step_bytes))
         # What a network is given and gives for one step: a discrete observation is one-hot, and each action has a logit.

@@ -7,7 +7,7 @@ import numpy as np
 import torch as th
 
 from sb3_reinforce.policies.methods import PolicyMethods
-from sb3_reinforce.policies.steps import Steps
+from sb3_reinforce.spaces.steps import Steps
 
 LAZY_NAMES = ("obs_tensor", "values", "log_probs")
 

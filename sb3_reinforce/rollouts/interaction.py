@@ -1,22 +1,22 @@
 """The one place where an env is stepped. Whole-episode and online learning both draw on it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback, EvalCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
-from sb3_reinforce.policies.methods import PolicyMethods
-from sb3_reinforce.policies.steps import Observations, Steps, map_observations, take
-from sb3_reinforce.rollouts.acting import action_translator, policy_actor
+from sb3_reinforce.networks import Learner
 from sb3_reinforce.rollouts.callback_locals import LastDecision
-from sb3_reinforce.rollouts.masks import MASK_METHOD, mask_checker
 from sb3_reinforce.rollouts.stepping import make_stepper
 from sb3_reinforce.rollouts.vector_env import GymVectorAdapter
-from sb3_reinforce.shortcuts.acting import QuickActor
+from sb3_reinforce.spaces.actions import action_translator
+from sb3_reinforce.spaces.masks import MASK_METHOD, mask_checker
+from sb3_reinforce.spaces.observations import Observations, map_observations, take
+from sb3_reinforce.spaces.steps import Steps
 
 #: Observations, actions, masks, rewards, dones, infos, and the envs that only reset in this step (None if none did).
 type Transition = tuple[Observations, np.ndarray, np.ndarray | None, np.ndarray, np.ndarray, Any, np.ndarray | None]
@@ -40,15 +40,6 @@ def _members(env: Any) -> set[int]:
     return {id(one.unwrapped) for one in core.envs} if isinstance(core, DummyVecEnv) else set()
 
 
-class Player(Protocol):
-    """The part of a model's ``Learner`` that acts."""
-
-    methods: PolicyMethods
-    quick_actor: QuickActor | None
-
-    def with_threads(self, function: Callable[..., Any], n_rows: int) -> Callable[..., Any]: ...
-
-
 class Interaction:
     """A model playing in an env. It keeps the model's ``num_timesteps`` and ``_last_obs``, and calls the callback.
 
@@ -60,12 +51,12 @@ class Interaction:
         model: Any,
         env: VecEnv,
         callback: BaseCallback,
-        player: Player,
+        learner: Learner,
         rng: np.random.Generator,
         masked: bool,
         sde_sample_freq: int,
     ) -> None:
-        self.model, self.env, self.callback, self.player = model, env, callback, player
+        self.model, self.env, self.callback, self.learner = model, env, callback, learner
         self.rng, self.masked, self.sde_sample_freq = rng, masked, sde_sample_freq
         self._noise: Iterator[np.ndarray] | None = None
         #: Set when a callback has reset the env, as evaluating in it does. The episodes under way are then lost.
@@ -78,7 +69,7 @@ class Interaction:
         if seed is not None:
             self.env.seed(seed)
         self.model._last_obs = self.env.reset()
-        self.model._last_reset, self.disturbed = reset_mark(self.env), False
+        self.model._run.last_reset, self.disturbed = reset_mark(self.env), False
         self.model._last_episode_starts = np.ones(self.env.num_envs, dtype=bool)
 
     def wait(self, envs: list[int]) -> None:
@@ -117,14 +108,10 @@ class Interaction:
         return self._transitions(greedy)
 
     def _transitions(self, greedy: bool) -> Iterator[Transition]:
-        model, env, callback, methods = self.model, self.env, self.callback, self.player.methods
+        model, env, callback, methods = self.model, self.env, self.callback, self.learner.methods
         n_envs = env.num_envs
-        if (quick_actor := self.player.quick_actor) is None:
-            act = policy_actor(methods, greedy, n_envs, self.sde_sample_freq)
-        else:
-            self._noise = self._noise or quick_actor.noise(self.rng, n_envs)
-            act = quick_actor.for_play(None if greedy else self._noise)
-        act = self.player.with_threads(act, n_envs)
+        self._noise = self._noise or self.learner.noise(self.rng, n_envs)
+        act = self.learner.player(self._noise, greedy, n_envs, self.sde_sample_freq)
         translate, step = action_translator(methods.policy), self.stepper.step
         check_masks = mask_checker(env.action_space) if self.masked else None
         adapter = env.unwrapped if isinstance(env.unwrapped, GymVectorAdapter) else None

@@ -9,8 +9,6 @@ from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
 
 from sb3_reinforce.estimators.baselines import Baseline
 
-#: The default ``n_steps`` is this total, shared among the envs. No rank plays less, or exchanges would take most of its time.
-DEFAULT_BATCH_STEPS = 512
 #: With groups, the default ``n_episodes`` gives at least this many episodes over all envs.
 DEFAULT_BATCH_EPISODES = 8
 #: Under a budget of episodes, the default batch is small enough to give about this many updates.
@@ -39,8 +37,8 @@ class Plan:
     baseline: Baseline
     n_envs: int
     n_ranks: int
-    #: The natural gradient needs larger batches.
-    default_steps: int = DEFAULT_BATCH_STEPS
+    #: For each env, if neither ``n_steps`` nor ``n_episodes`` is given.
+    default_steps: int
     #: A budget of episodes over all ranks, and what is left of it.
     total_episodes: float = math.inf
     episodes_left: float = math.inf
@@ -69,9 +67,7 @@ class Plan:
 
     @property
     def steps_per_env(self) -> int | None:
-        if self.episodes_per_env:
-            return None
-        return self.n_steps or math.ceil(max(self.default_steps / self.n_ranks, DEFAULT_BATCH_STEPS) / self.n_envs)
+        return None if self.episodes_per_env else self.n_steps or self.default_steps
 
     @property
     def nominal_size(self) -> int:

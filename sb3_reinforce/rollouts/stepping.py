@@ -5,10 +5,10 @@ from typing import Any, Protocol
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from sb3_reinforce.policies.steps import Observations, map_observations
+from sb3_reinforce.networks import LeanStepper
 from sb3_reinforce.rewards import RewardSlots, flat_rewards
 from sb3_reinforce.rollouts.vector_env import GymVectorAdapter
-from sb3_reinforce.shortcuts.lean_step import LeanStepper
+from sb3_reinforce.spaces.observations import Observations, map_observations
 
 type StepResult = tuple[Observations, np.ndarray, np.ndarray, Any]
 
@@ -66,7 +66,7 @@ class VectorStepper:
 
     def step(self, actions: np.ndarray) -> StepResult:
         self._env.step_async(actions)
-        return self._env.step_wait(self._reported)
+        return self._env.step_wait(self._reported)  # type: ignore[return-value]
 
 
 def make_stepper(env: VecEnv, masked: bool = False) -> Stepper:

@@ -12,9 +12,9 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
 
-from sb3_reinforce.policies.steps import Observations, map_observations
 from sb3_reinforce.rewards import RewardSlots, flat_rewards, make_monitors_lenient
 from sb3_reinforce.rollouts.vector_infos import Endings, Infos, to_numpy
+from sb3_reinforce.spaces.observations import Observations, map_observations
 
 
 def _autoreset_mode(env: VectorEnv) -> AutoresetMode:

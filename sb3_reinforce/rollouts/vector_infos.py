@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, override
 import numpy as np
 import torch as th
 
-from sb3_reinforce.policies.steps import Observations, map_observations, take
+from sb3_reinforce.spaces.observations import Observations, map_observations, take
 
 
 def to_numpy(values: Any) -> np.ndarray:

@@ -2,8 +2,6 @@
 
 from typing import Any, override
 
-import numpy as np
-from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
@@ -12,35 +10,7 @@ from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
 from sb3_reinforce.rewards import LenientMonitor, make_monitors_lenient
 from sb3_reinforce.rollouts.vector_env import GymVectorAdapter
-
-SIMPLE_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-
-
-class SpaceError(ValueError, NotImplementedError, AssertionError):
-    """An unsupported space. SB3 raises each of these types for one such case or another, and callers catch them."""
-
-
-def _check_space(space: Any, role: str) -> None:
-    transform = f"gymnasium.wrappers.Transform{role.title()}"
-    if not isinstance(space, SIMPLE_SPACES):
-        cure = "Flatten it with gymnasium.wrappers.FlattenObservation" if role == "observation" else f"Map it with {transform}"
-        raise SpaceError(
-            f"The {role} space {space} is not supported: only Box, Discrete, MultiDiscrete and MultiBinary are, "
-            f"and one level of Dict for observations. {cure}."
-        )
-    if np.any(getattr(space, "start", 0)):
-        raise SpaceError(f"The {role} space {space} does not start at 0, which SB3 assumes. Shift it with {transform}.")
-    flat_only = spaces.MultiDiscrete if role == "observation" else (spaces.MultiDiscrete, spaces.MultiBinary)
-    if isinstance(space, flat_only) and len(space.shape) != 1:
-        raise SpaceError(f"Multi-dimensional {space} {role} space is not supported. Flatten it with {transform}.")
-
-
-def check_spaces(observation_space: spaces.Space, action_space: spaces.Space) -> None:
-    for part in observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]:
-        _check_space(part, "observation")
-    _check_space(action_space, "action")
-    if isinstance(action_space, spaces.Box) and not action_space.is_bounded():
-        raise SpaceError(f"Continuous action space must have a finite lower and upper bound, unlike {action_space}. Set them.")
+from sb3_reinforce.spaces.support import check_spaces
 
 
 class _Tally:

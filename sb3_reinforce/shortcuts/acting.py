@@ -10,9 +10,9 @@ from torch import nn
 
 from sb3_reinforce.policies.features import extract
 from sb3_reinforce.policies.methods import PolicyMethods
-from sb3_reinforce.policies.steps import Observations
 from sb3_reinforce.shortcuts import stock
 from sb3_reinforce.shortcuts.closed_forms import Categorical, ClosedForm, apply_masks
+from sb3_reinforce.spaces.observations import Observations
 
 NOISE_BLOCK_VALUES = 1024
 
@@ -40,7 +40,7 @@ class QuickActor:
             return self._features(observations).detach().float().numpy()
 
     def _output_from(self, features: th.Tensor) -> np.ndarray:
-        output = self._policy.action_net(self._policy.mlp_extractor.policy_net(features))
+        output = self._methods.stock_output(features)
         if self._log_std is not None:
             output = th.cat([output, self._log_std.expand_as(output)], dim=1)
         values = output.detach().float().cpu().numpy()

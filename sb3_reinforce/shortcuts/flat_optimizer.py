@@ -9,7 +9,7 @@ import numpy as np
 import torch as th
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from sb3_reinforce.estimators.networks import pieces_of
+from sb3_reinforce.estimators.gradients import pieces_of
 from sb3_reinforce.estimators.weights import Undo, Weights
 from sb3_reinforce.shortcuts.numpy_network import NumpyNetwork
 

@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from sb3_reinforce.policies.steps import Observations, map_observations
 from sb3_reinforce.rewards import NUMBERS, one_reward
+from sb3_reinforce.spaces.observations import Observations, map_observations
 
 IMMUTABLE = NUMBERS | {str, type(None)}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -11,10 +12,11 @@ from torch import nn
 
 from sb3_reinforce.policies.features import UserFeatures
 from sb3_reinforce.policies.normalizer import ObservationNormalizer
-from sb3_reinforce.policies.steps import Observations, outside_space, sizes_of
 from sb3_reinforce.shortcuts import one_hot
+from sb3_reinforce.spaces.observations import Observations, is_tabular, outside_space, sizes_of
 
-type Features = Callable[[Observations], np.ndarray]
+#: Takes observations of the one space that it was made for.
+type Features = Callable[[Any], np.ndarray]
 FLOAT32 = np.dtype(np.float32)
 
 
@@ -50,7 +52,7 @@ def flattened(space: spaces.Space, normalize_images: bool) -> Features:
     """Observations of ``space`` as float32 rows, preprocessed as SB3 does."""
     if isinstance(space, spaces.Dict):
         return partial(_joined, {key: flattened(part, normalize_images) for key, part in space.spaces.items()})
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+    if is_tabular(space):
         sizes = sizes_of(space)
         return partial(_one_hot, np.arange(len(sizes)).repeat(sizes), np.concatenate([np.arange(n) for n in sizes]))
     return _pixels if normalize_images and is_image_space(space) else _flat

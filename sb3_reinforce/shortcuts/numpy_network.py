@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from sb3_reinforce.estimators.networks import pieces_of
-from sb3_reinforce.policies.steps import Observations, Steps
+from sb3_reinforce.estimators.gradients import pieces_of
 from sb3_reinforce.shortcuts.one_hot import OneHotRows
+from sb3_reinforce.spaces.observations import Observations
+from sb3_reinforce.spaces.steps import Steps
 
 # NumPy is slow to take a Python number.
 ZERO, ONE = np.zeros((), np.float32), np.ones((), np.float32)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from sb3_reinforce.policies.steps import Steps
 from sb3_reinforce.shortcuts.closed_forms import ClosedForm, apply_masks
 from sb3_reinforce.shortcuts.numpy_network import NumpyNetwork
+from sb3_reinforce.spaces.steps import Steps
 
 
 class NumpyActor:
@@ -25,8 +25,8 @@ class ActorPass:
 
     def __init__(self, network: NumpyNetwork, form: ClosedForm, steps: Steps) -> None:
         self._network, self._form, self._steps = network, form, steps
-        self._pass = network.forward_pass(steps)
-        self._prepared = form.prepare(apply_masks(self._pass.output, steps.action_masks))
+        self.network_pass = network.forward_pass(steps)
+        self._prepared = form.prepare(apply_masks(self.network_pass.output, steps.action_masks))
 
     @property
     def output(self) -> np.ndarray:
@@ -39,10 +39,10 @@ class ActorPass:
         return coefficients[:, :1] * slope + coefficients[:, 1:] * self._form.entropy_slope(self._prepared)
 
     def gradient(self, coefficients: np.ndarray) -> np.ndarray:
-        return self._pass.gradient(self._slope(coefficients))
+        return self.network_pass.gradient(self._slope(coefficients))
 
     def row_gradients(self, coefficients: np.ndarray) -> np.ndarray:
-        return self._pass.row_gradients(self._slope(coefficients))
+        return self.network_pass.row_gradients(self._slope(coefficients))
 
     def entropy(self) -> float:
         return float(self._form.entropy(self._prepared).sum())
@@ -53,4 +53,4 @@ class ActorPass:
             return float(self._form.kl(self._prepared, self._form.prepare(output)).sum())
 
     def fisher_product(self, direction: np.ndarray) -> np.ndarray:
-        return self._pass.gradient(self._form.fisher_product(self._prepared, self._pass.derivative(direction)))
+        return self.network_pass.gradient(self._form.fisher_product(self._prepared, self.network_pass.derivative(direction)))

@@ -7,7 +7,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_reinforce.policies.methods import PolicyMethods
-from sb3_reinforce.policies.steps import outside_space, sizes_of
+from sb3_reinforce.spaces.observations import is_tabular, outside_space, sizes_of
 
 #: Narrower rows are quicker to multiply out.
 MIN_WIDTH = 256
@@ -16,7 +16,7 @@ MAX_ONES = 8
 
 
 def is_worth_it(space: spaces.Space) -> bool:
-    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+    if not is_tabular(space):
         return False
     return bool(sizes_of(space).sum() >= MIN_WIDTH * max(1, len(sizes_of(space)) / MAX_ONES))
 

@@ -14,14 +14,14 @@ import torch as th
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from sb3_reinforce.policies.layers import Layer, linear_layers, watch
 from sb3_reinforce.policies.methods import PolicyMethods
 from sb3_reinforce.policies.normalizer import ObservationNormalizer
-from sb3_reinforce.policies.steps import Steps
 from sb3_reinforce.ranks import Ranks
+from sb3_reinforce.scaling.layers import Layer, linear_layers, watch
+from sb3_reinforce.spaces.steps import Steps
 
 
-class InputStatistics:
+class Normalizers:
     def __init__(self, methods: PolicyMethods) -> None:
         self._methods, modules = methods, list(methods.policy.modules())
         self._normalizers = [module for module in modules if isinstance(module, ObservationNormalizer)]
@@ -56,16 +56,16 @@ class InputStatistics:
         return {normalizer: list(found.values()) for normalizer, found in readers.items() if normalizer not in leaking}
 
     @th.no_grad()
-    def update(self, chunks: Iterable[Steps], ranks: Ranks, untouched: bool) -> None:
+    def update(self, chunks: Iterable[Steps], ranks: Ranks, converting: bool) -> None:
         """Show them the steps that were just learned from.
 
-        :param untouched: The weights are as they were drawn, for standardised inputs, so there is no policy to keep yet.
+        :param converting: The policy is being converted to the env's units, so there is none to keep yet.
         """
         if not self:
             return
         # One that has seen nothing passes its input on as it is, and so it stays for weights that were made to read that.
-        normalizers = [one for one in self._normalizers if (one in self._readers if one.count else untouched)]
-        fresh = {one for one in self._batch_norms if untouched and not one.num_batches_tracked}
+        normalizers = [one for one in self._normalizers if (one in self._readers if one.count else converting)]
+        fresh = {one for one in self._batch_norms if converting and not one.num_batches_tracked}
         batch_norms = [one for one in self._batch_norms if one in fresh or (one.affine and one.weight.requires_grad)]
         moments = {normalizer: np.zeros((3, normalizer.features_dim)) for normalizer in normalizers}
         before = [(layer.running_mean.clone(), (layer.running_var + layer.eps).sqrt()) for layer in batch_norms]
@@ -97,6 +97,6 @@ def _update_normalizer(normalizer: ObservationNormalizer, moments: np.ndarray, r
     normalizer.mean[frozen], normalizer.std[frozen] = mean[frozen], std[frozen]
     # Weights never learned anything of a feature that was constant, and must not be magnified when it first varies.
     varied = frozen | (std**2 > 2 * normalizer.epsilon)
-    for _, weight, bias, _ in readers:
+    for _, weight, bias in readers:
         bias.add_(weight @ ((normalizer.mean - mean) / std * varied))  # type: ignore[union-attr]
         weight.mul_(normalizer.std / std * varied)

@@ -1,6 +1,6 @@
 """A model's policy bound to its optimizers and to whichever shortcuts it allows, for as long as none of them is replaced."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
@@ -9,28 +9,29 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_reinforce.algorithms.scaling import Scaling
 from sb3_reinforce.estimators.batch import Samples
-from sb3_reinforce.estimators.divergence import AutogradDivergence
-from sb3_reinforce.estimators.networks import AutogradNetwork, Network
+from sb3_reinforce.estimators.gradients import Network, Pass
 from sb3_reinforce.estimators.step_rules import MeanDivergence
 from sb3_reinforce.estimators.weights import Undo, Weights, follow_replacements, snapshot
+from sb3_reinforce.networks.acting import Actor, policy_actor
+from sb3_reinforce.networks.autograd import AutogradDivergence, AutogradNetwork
 from sb3_reinforce.policies import CachedEncoder
-from sb3_reinforce.policies.input_statistics import InputStatistics
-from sb3_reinforce.policies.steps import Steps
 from sb3_reinforce.ranks import Ranks
+from sb3_reinforce.scaling.scaling import Scaling
 from sb3_reinforce.shortcuts import stock
 from sb3_reinforce.shortcuts.acting import QuickActor
 from sb3_reinforce.shortcuts.flat_optimizer import FlatWeights, VectorWeights
 from sb3_reinforce.shortcuts.numpy_network import NumpyNetwork
 from sb3_reinforce.shortcuts.numpy_policy import NumpyActor
 from sb3_reinforce.shortcuts.one_hot import OneHotFeatures, OneHotMethods
+from sb3_reinforce.spaces.steps import Steps
 from sb3_reinforce.threads import OneThread, on_one_thread
 
 #: An actor with fewer weights is quicker on one thread, unless it applies them many times to each observation.
 FEW_WEIGHTS = 100_000
 #: Fewer rows than this never wake a pool, so they are spared the cost of limiting it.
 MANY_ROWS = 16
+MAX_CPU_WEIGHTS = 200_000
 REUSING_MODULES = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention, CachedEncoder)
 
 
@@ -63,14 +64,15 @@ class Learner:
         self._buffers = list(policy.buffers())
         few = sum(parameter.numel() for parameter in self.actor.parameters) < FEW_WEIGHTS
         #: Whether a pass through the actor costs little.
-        self.is_small = few and not any(isinstance(module, REUSING_MODULES) for module in policy.modules())
+        self._is_small = few and not any(isinstance(module, REUSING_MODULES) for module in policy.modules())
         #: What the stock losses call.
         self.loss_methods = methods
         if isinstance(quick, NumpyNetwork) and isinstance(quick.features, OneHotFeatures):
             self.loss_methods = OneHotMethods(methods, quick.features)
-        self.input_statistics = InputStatistics(methods)
-        networks = {"actor": self.actor} | ({} if critic_optimizer is None else {"critic": self.critic})
-        self.scaling = Scaling(methods, networks, scaled)
+        networks = [quick] if critic_optimizer is None else [quick, self.critic]
+        trained = {weight for network in networks for weight in network.parameters}
+        quick_inputs = {one.parameters[0]: one.features for one in networks if isinstance(one, NumpyNetwork)}
+        self.scaling = Scaling(methods, trained, critic_optimizer is not None, scaled, quick_inputs)
 
     def _numpy_actor(self) -> NumpyActor | None:
         network, form = stock.numpy_actor(self.methods), stock.closed_form(self.methods)
@@ -86,13 +88,38 @@ class Learner:
             return network
         return AutogradNetwork(self.methods, self.methods.values, self.methods.parameters[1])
 
+    def noise(self, rng: np.random.Generator, n_envs: int) -> Iterator[np.ndarray] | None:
+        """For ``player``. None where torch's generator is used."""
+        return None if self.quick_actor is None else self.quick_actor.noise(rng, n_envs)
+
+    def player(self, noise: Iterator[np.ndarray] | None, greedy: bool, n_envs: int, sde_sample_freq: int) -> Actor:
+        """What chooses the actions for one stretch of play."""
+        if self.quick_actor is None:
+            return self.with_threads(policy_actor(self.methods, greedy, n_envs, sde_sample_freq), n_envs)
+        return self.with_threads(self.quick_actor.for_play(None if greedy else noise), n_envs)
+
+    def pull_gradient(self, pull: Callable[[np.ndarray], np.ndarray], steps: Steps, done: Any = None) -> np.ndarray | float:
+        """The gradient, summed over ``steps``, that has the slope ``pull(means)`` at the actions' means.
+
+        :param done: A pass of the actor over these steps, if one has been made.
+        """
+        forward: Pass
+        if isinstance(self.actor, NumpyActor):
+            forward = (done or self.actor.forward_pass(steps)).network_pass
+        else:
+            forward = AutogradNetwork(self.methods, self.methods.means, self.actor.parameters).forward_pass(steps)
+        slope = pull(forward.output[:, : steps.actions.shape[1]])
+        if not np.count_nonzero(slope):
+            return 0.0
+        return forward.gradient(np.pad(slope, [(0, 0), (0, forward.output.shape[1] - slope.shape[1])]))
+
     def threads(self) -> AbstractContextManager[None]:
         """Enter this around work on the networks. The env and callbacks keep the process's threads."""
-        return OneThread() if self.is_small else nullcontext()
+        return OneThread() if self._is_small else nullcontext()
 
     def with_threads(self, function: Callable[..., Any], n_rows: int) -> Callable[..., Any]:
         """The same for a function that is called at every step."""
-        return on_one_thread(function) if self.is_small and n_rows >= MANY_ROWS else function
+        return on_one_thread(function) if self._is_small and n_rows >= MANY_ROWS else function
 
     @property
     def looks_up_observations(self) -> bool:
@@ -157,6 +184,11 @@ class Learner:
             for steps in sample
         ]
         return MeanDivergence(chunks, sum(len(steps.actions) for steps in sample), ranks)
+
+
+def is_quicker_on_cpu(policy: Any) -> bool:
+    actor = stock.numpy_actor(stock.methods_of(policy))
+    return actor is not None and actor.size < MAX_CPU_WEIGHTS
 
 
 def _state_of(weight: nn.Parameter) -> tuple[Any, ...]:

@@ -1,14 +1,13 @@
 """The actor and the critic as differentiable functions of some steps. A gradient is one flat float32 vector."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_reinforce.policies.methods import PolicyMethods
-from sb3_reinforce.policies.steps import Steps
+from sb3_reinforce.spaces.steps import Steps
 
 
 def flat(tensors: Sequence[th.Tensor]) -> np.ndarray:
@@ -50,36 +49,12 @@ class Network(Protocol):
     def forward_pass(self, steps: Steps) -> Pass: ...
 
 
-class AutogradNetwork:
-    """One of a policy's own methods."""
+class Divergence(Protocol):
+    """From the policy as it was when this was made. Every result is a sum over the steps."""
 
-    def __init__(self, methods: PolicyMethods, function: Callable[[Steps], th.Tensor], parameters: list[nn.Parameter]) -> None:
-        self._methods, self._function, self.parameters = methods, function, parameters
+    def entropy(self) -> float: ...
 
-    def output(self, steps: Steps) -> np.ndarray:
-        with th.no_grad():
-            return self._function(self._methods.to_torch(steps)).detach().float().cpu().numpy()
+    def kl(self) -> float: ...
 
-    def forward_pass(self, steps: Steps) -> AutogradPass:
-        with self._methods.differentiating():
-            return AutogradPass(self._function(self._methods.to_torch(steps)).float(), self.parameters)
-
-
-class AutogradPass:
-    def __init__(self, tensor: th.Tensor, parameters: list[nn.Parameter]) -> None:
-        self._tensor, self._parameters = tensor, parameters
-        self.output = tensor.detach().cpu().numpy()
-
-    def gradient(self, coefficients: np.ndarray) -> np.ndarray:
-        if not (self._parameters and self._tensor.requires_grad):  # everything is frozen
-            return np.zeros_like(flat(self._parameters))
-        padded = th.zeros_like(self._tensor)
-        padded[:, : coefficients.shape[1]] = th.as_tensor(coefficients)
-        for parameter in self._parameters:
-            parameter.grad = None
-        self._tensor.backward(padded, retain_graph=True, inputs=self._parameters)  # autograd.grad() would skip some hooks
-        return stored_gradient(self._parameters)
-
-    def row_gradients(self, coefficients: np.ndarray) -> np.ndarray:
-        rows = np.arange(len(coefficients))[:, None]
-        return np.stack([self.gradient(coefficients * (rows == row)) for row in rows])
+    def fisher_product(self, direction: np.ndarray) -> np.ndarray:
+        """F direction. Call it before the weights move."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_reinforce.policies.steps import sizes_of
+from sb3_reinforce.spaces.observations import sizes_of
 
 MASK_METHOD = "action_masks"
 

@@ -6,12 +6,13 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from sb3_reinforce.policies.steps import Observations, Steps, all_finite, count_rows, map_observations, refuse_outside
-from sb3_reinforce.rollouts.acting import action_translator
-from sb3_reinforce.rollouts.masks import mask_checker
 from sb3_reinforce.shortcuts.acting import QuickActor
 from sb3_reinforce.shortcuts.closed_forms import ClosedForm, apply_masks
 from sb3_reinforce.shortcuts.stock import Layout, methods_of
+from sb3_reinforce.spaces.actions import action_translator
+from sb3_reinforce.spaces.masks import mask_checker
+from sb3_reinforce.spaces.observations import Observations, all_finite, count_rows, map_observations, refuse_outside
+from sb3_reinforce.spaces.steps import Steps
 
 type State = tuple[np.ndarray, ...] | None
 
