@@ -67,7 +67,7 @@ def test_this_pythons_bytecode_is_recognised_as_such_by_another(monkeypatch):
     quick(REINFORCE, learning_rate=lambda left: left / 8).save(file := io.BytesIO())
     assert REINFORCE.load(file).learning_rate(2) == 0.25
     monkeypatch.setattr("platform.python_version", lambda: "3.99.0")
-    with pytest.warns(UserWarning, match="The saved learning_rate holds"):
+    with pytest.warns(UserWarning, match="The saved learning_rate cannot run here"):
         REINFORCE.load(file)
 
 

@@ -5,7 +5,6 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, override
 
 import numpy as np
@@ -20,7 +19,7 @@ from torch import nn
 from sb3_reinforce.algorithms import arguments as check
 from sb3_reinforce.algorithms.budget import with_progress_bar
 from sb3_reinforce.algorithms.building import PLACEHOLDER_RATE, build_policy, size_of
-from sb3_reinforce.algorithms.persistence import PersistentAlgorithm
+from sb3_reinforce.algorithms.persistence import OUR_FILES, PersistentAlgorithm
 from sb3_reinforce.algorithms.run import Progress, Run, check_ranks, start_alike
 from sb3_reinforce.algorithms.settings import Facts, Settings, resolve
 from sb3_reinforce.estimators.statistics import Statistics
@@ -40,8 +39,6 @@ from sb3_reinforce.spaces.observations import is_tabular
 from sb3_reinforce.threads import quick_exchanges, restore_threads, thread_counts
 
 DEFAULT_TIMESTEPS = 100_000
-#: A warning points past these, at the user's line.
-OUR_FILES = str(Path(__file__).parent), str(Path(contextlib.__file__).with_suffix(""))
 RATES = ("learning_rate", "critic_learning_rate", "reward_learning_rate")
 #: The defaults that a model then shows as attributes, and saves.
 FILLED_IN = ("auto_scale", "gamma", "gae_lambda", "normalize_advantage", *RATES)
@@ -282,7 +279,7 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
     def _say_once(self, topic: str, message: str) -> None:
         if topic not in self._run.said and not self._run.ranks.index:
             self._run.said.add(topic)
-            warnings.warn(message, skip_file_prefixes=OUR_FILES)
+            warnings.warn(message, skip_file_prefixes=(*OUR_FILES, contextlib.__file__.removesuffix(".py")))
 
     def _required_env(self) -> VecEnv:
         if self.env is None:

@@ -62,7 +62,7 @@ def watch_time_limits(model: Any, seen: Experience, finals: list[Observations]) 
         model._say_once(
             "clock",
             f"{names[clock]} foretells the time limit, so it is taken for a clock, and the limit for the task's true end. "
-            "If the task goes on and is only cut short, pass bootstrap_truncated=True; if it ends there, pass False.",
+            "If the task is only cut short, give the constructor or load() bootstrap_truncated=True; if it ends there, False.",
         )
 
 

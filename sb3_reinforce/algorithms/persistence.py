@@ -4,6 +4,7 @@ import io
 import warnings
 from collections.abc import Mapping
 from copy import copy, deepcopy
+from pathlib import Path
 from typing import Any, ClassVar, Self, override
 
 import torch as th
@@ -19,6 +20,8 @@ from sb3_reinforce.algorithms.saving import FORMAT_VERSION, check_zip, write_saf
 from sb3_reinforce.estimators.statistics import Statistics
 from sb3_reinforce.policies.catalogue import uncompiled
 
+#: A warning points past these, at the user's line.
+OUR_FILES = (str(Path(__file__).parent),)
 #: Without these there is no policy to put the weights in.
 ESSENTIALS = ("policy_class", "policy_kwargs", "observation_space", "action_space")
 
@@ -89,7 +92,7 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
         for name in DROPPED if saved["format_version"] < FORMAT_VERSION else ():
             vars(model).pop(name, None)
         if lost := model._lost():
-            warnings.warn(f"This model can predict, but not yet learn. {lost}", stacklevel=2)
+            warnings.warn(f"This model can predict, but not yet learn. {lost}", skip_file_prefixes=OUR_FILES)
         return model
 
     def _lost(self) -> str:

@@ -30,7 +30,8 @@ def describe_lost(attributes: dict[str, Any]) -> str:
     lost = {name: value for name, value in attributes.items() if isinstance(value, Lost)}
     if not lost:
         return ""
-    reasons = " ".join(f"The saved {name} {value.reason}." for name, value in lost.items())
+    groups = {one.reason: [name for name in lost if lost[name] == one] for one in lost.values()}
+    reasons = " ".join(f"The saved {' and '.join(names)} {reason}." for reason, names in groups.items())
     replacements = ", ".join(f"{name!r}: ..." for name in lost)
     return f"{reasons} Pass your own: load(path, custom_objects={{{replacements}}})."
 
@@ -86,7 +87,7 @@ def read_entry(name: str, entry: Any, saved_python: str) -> Any:
     # A lambda, or a function or class of the main script, is pickled as bytecode. Another Python's crashes the interpreter.
     holds_bytecode = b"_builtin_type" in content and b"CodeType" in content
     if holds_bytecode and not platform.python_version().startswith(f"{saved_python}."):
-        return Lost(f"holds a function or class that was compiled by Python {saved_python}, and runs under no other")
+        return Lost(f"cannot run here, as Python {saved_python} compiled it")
     try:
         return pickle.loads(content)
     except ImportError as error:

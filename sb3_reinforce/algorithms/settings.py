@@ -29,6 +29,7 @@ LARGE_CRITIC_WEIGHTS = 1_000_000
 #: Long natural steps find a good policy and short ones refine it. Over this last part of learn(), a ceiling on the
 #: strong setting's KL falls from the first of these to the second, evenly in the step's length.
 REFINING_PART, FIRST_KL_CEILING, LAST_KL_CEILING = 0.6, 0.025, 0.00025
+NO_ARGUMENTS = ("local_floor", "critic_minibatch_size", "default_kl", "adapts_steps")
 
 
 class Facts(NamedTuple):
@@ -56,7 +57,7 @@ class Settings:
     critic_learning_rate: float | Schedule | Literal["auto"] | None
     n_steps: int
     reward_learning_rate: float | Schedule | None = None
-    gae_lambda: float = 1.0
+    gae_lambda: float | None = None
     normalize_advantage: bool | str | None = None
     #: See ``LocalNormalizer``.
     local_floor: float | None = None
@@ -73,8 +74,9 @@ class Settings:
 
     @override
     def __str__(self) -> str:
-        values = ((one.name, getattr(self, one.name)) for one in fields(self))
-        return ", ".join(f"{name}={value}" for name, value in values if value is not None)
+        """Those that are arguments."""
+        values = {one.name: getattr(self, one.name) for one in fields(self) if one.name not in NO_ARGUMENTS}
+        return ", ".join(f"{name}={value}" for name, value in values.items() if value is not None)
 
 
 def resolve(arguments: dict[str, Any], facts: Facts) -> Settings:
