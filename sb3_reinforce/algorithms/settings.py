@@ -113,7 +113,8 @@ def resolve(arguments: dict[str, Any], facts: Facts) -> Settings:
     }
     if facts.algorithm != "REINFORCE":
         shared["n_critic_epochs"] = given("n_critic_epochs", _critic_epochs(facts, natural or gae_lambda < 1, normalize))
-        shared["critic_minibatch_size"] = (128 if natural else 192) if normalize else None
+        size = 128 if natural else min(round(192 * facts.n_envs**0.5), 1024)  # more envs make a larger batch
+        shared["critic_minibatch_size"] = size if normalize else None
     if natural:
         target_kl, damping = _natural_step(facts) if strong else (0.01, 0.1)
         return Settings(
