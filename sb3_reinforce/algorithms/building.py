@@ -45,7 +45,8 @@ def build_policy(model: Any) -> Any:
         if not policy.share_features_extractor:
             policy._register_state_dict_hook(mark_extractors)
     for module in policy.modules():
-        module.register_load_state_dict_pre_hook(note_loading)
+        if module._parameters:
+            module.register_load_state_dict_pre_hook(note_loading)
     return policy
 
 

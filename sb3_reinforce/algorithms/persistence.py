@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections.abc import Mapping
-from copy import copy, deepcopy
+from copy import copy
 from pathlib import Path
 from typing import Any, ClassVar, Self, override
 
@@ -11,6 +11,7 @@ import torch as th
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file
+from torch.utils._pytree import tree_map_only
 
 from sb3_reinforce.algorithms import arguments as check
 from sb3_reinforce.algorithms.migration import DROPPED, migrated
@@ -109,7 +110,7 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
         given: Any = load_path_or_dict
         if not isinstance(given, dict):
             given = load_from_zip_file(given, device=device, load_data=False)[1]
-        before: Any = deepcopy(self.get_parameters())
+        before: Any = tree_map_only(th.Tensor, th.clone, self.get_parameters())  # several times quicker than deepcopy
         for name in before.keys() & given.keys():
             check.refuse_if(not isinstance(given[name], Mapping), f"{name} must be a state dict, as get_parameters() gives.")
         if not exact_match:

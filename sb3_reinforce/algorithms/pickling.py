@@ -69,7 +69,7 @@ def zip_entry(name: str, value: Any, model: Any) -> Any:
         return value
     pickler = _Pickler(content := io.BytesIO(), name, model)
     pickler.dump(value)
-    if not pickler.differs:
+    if not pickler.differs and name != "running_statistics":  # SB3 would also print all of their arrays as text
         return value
     return {":type:": str(type(value)), PICKLED: base64.b64encode(content.getbuffer()).decode()}
 
