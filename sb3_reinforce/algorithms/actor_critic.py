@@ -15,31 +15,11 @@ from sb3_reinforce.networks import Learner
 from sb3_reinforce.spaces.steps import Steps
 
 
+@check.documented
 class ActorCritic(OnlineAlgorithm):
     """Updates after every step from delta = R + gamma v(S') - v(S): one-step, n-step, or with eligibility traces.
 
-    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, ``"LinearPolicy"``, another name, or a class.
-    :param env: A Gymnasium env or its id, an SB3 ``VecEnv``, a ``gymnasium.vector.VectorEnv`` or an EnvPool.
-    :param learning_rate: The policy's, as a number or a schedule. By default it follows the network's width.
-    :param critic_learning_rate: A number, a schedule, or ``"auto"`` for 0.1 / E[|grad v|^2].
-    :param actor_lambda: The decay of the policy's eligibility trace; 0 for none.
-    :param critic_lambda: The decay of the critic's.
     :param n_steps: Use the n-step return in delta, in place of traces. There is still one update for each step.
-    :param gamma: The discount factor.
-    :param discount_gradient: Multiply step t's gradient by gamma^t, as Sutton and Barto do.
-    :param bootstrap_truncated: At a time limit, let the critic stand in for what follows. By default unless the
-        observation foretells the limit.
-    :param auto_scale: Learn alike in any units of observation, action and reward. By default on, unless the optimizer is SGD.
-    :param ent_coef: The coefficient of the entropy bonus.
-    :param max_grad_norm: Best left high: clipping single steps shrinks the rare large errors that carry the signal.
-    :param use_sde: Explore with SB3's state-dependent noise (gSDE).
-    :param sde_sample_freq: Draw that noise anew every so many steps; -1 for each update.
-    :param stats_window_size: The number of episodes behind the logged means.
-    :param tensorboard_log: A folder for TensorBoard's logs.
-    :param policy_kwargs: The policy's own arguments, such as ``net_arch`` and ``optimizer_class``.
-    :param verbose: 1 prints the logs.
-    :param seed: Seeds the weights, the actions and the env.
-    :param device: ``"auto"`` takes a GPU if there is one, except for a small MLP, which is quicker on the CPU.
     """
 
     algorithm: ClassVar[str] = "ActorCritic"
@@ -75,43 +55,14 @@ class ActorCritic(OnlineAlgorithm):
         self.discount_gradient = discount_gradient
         super().__init__(**check.taken_by(OnlineAlgorithm, locals()))
 
-    @override
-    def _check_arguments(self) -> None:
-        super()._check_arguments()
-        check.require_count(self, "n_steps")
-        check.require_fraction(self, "gamma")
-        check.require_flag(self, "discount_gradient")
-        check.refuse_if(
-            self.n_steps > 1 and (self.actor_lambda or self.critic_lambda),
-            "n-step returns and traces are two ways to do one job. Delete n_steps, or actor_lambda and critic_lambda.",
-        )
 
-
+@check.documented
 class AverageRewardActorCritic(OnlineAlgorithm):
     """Actor-critic for tasks that never end: delta = R - Rbar + v(S') - v(S), then Rbar += reward_learning_rate delta.
 
     Rbar is ``average_reward``.
 
-    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, ``"LinearPolicy"``, another name, or a class.
-    :param env: A Gymnasium env or its id, an SB3 ``VecEnv``, a ``gymnasium.vector.VectorEnv`` or an EnvPool.
-    :param learning_rate: The policy's, as a number or a schedule. By default it follows the network's width.
-    :param critic_learning_rate: A number, a schedule, or ``"auto"`` for 0.1 / E[|grad v|^2].
     :param reward_learning_rate: Rbar's step size, as a number or a schedule. By default 0.001 for each env, up to 0.3.
-    :param actor_lambda: The decay of the policy's eligibility trace; 0 for none.
-    :param critic_lambda: The decay of the critic's.
-    :param bootstrap_truncated: At a time limit, let the critic stand in for what follows. By default unless the
-        observation foretells the limit.
-    :param auto_scale: Learn alike in any units of observation, action and reward. By default on, unless the optimizer is SGD.
-    :param ent_coef: The coefficient of the entropy bonus.
-    :param max_grad_norm: Best left high: clipping single steps shrinks the rare large errors that carry the signal.
-    :param use_sde: Explore with SB3's state-dependent noise (gSDE).
-    :param sde_sample_freq: Draw that noise anew every so many steps; -1 for each update.
-    :param stats_window_size: The number of episodes behind the logged means.
-    :param tensorboard_log: A folder for TensorBoard's logs.
-    :param policy_kwargs: The policy's own arguments, such as ``net_arch`` and ``optimizer_class``.
-    :param verbose: 1 prints the logs.
-    :param seed: Seeds the weights, the actions and the env.
-    :param device: ``"auto"`` takes a GPU if there is one, except for a small MLP, which is quicker on the CPU.
     """
 
     algorithm: ClassVar[str] = "AverageRewardActorCritic"
@@ -177,9 +128,3 @@ class AverageRewardActorCritic(OnlineAlgorithm):
     def _log_update(self) -> None:
         self._run.report["average_reward"] = self.average_reward
         super()._log_update()
-
-    @override
-    def _check_arguments(self) -> None:
-        super()._check_arguments()
-        if self.reward_learning_rate is not None and not callable(self.reward_learning_rate):
-            check.require_fraction(self, "reward_learning_rate")

@@ -10,7 +10,6 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from sb3_reinforce.algorithms import arguments as check
-from sb3_reinforce.algorithms.monte_carlo import foreign_buffer
 from sb3_reinforce.algorithms.reinforce import REINFORCE
 from sb3_reinforce.estimators.baselines import Baseline
 from sb3_reinforce.estimators.batch import Batch, Samples
@@ -18,39 +17,14 @@ from sb3_reinforce.estimators.critic import ActionValues
 from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer, RewardHook
 
 
+@check.documented
 class AllActionsPolicyGradient(REINFORCE):
     """theta += alpha sum_t gamma^t sum_a q(S_t, a, w) grad pi(a | S_t), with q regressed on G_t. For ``Discrete`` actions.
 
     q is the critic's hidden layers followed by ``q_net``, a layer with one output for each action that starts at zero.
 
-    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, ``"LinearPolicy"``, another name, or a class.
-    :param env: A Gymnasium env or its id, an SB3 ``VecEnv``, a ``gymnasium.vector.VectorEnv`` or an EnvPool.
-    :param learning_rate: The policy's, as a number or a schedule. By default it follows the network's width.
-    :param critic_learning_rate: A number, a schedule, or ``"auto"`` for 0.1 / E[|grad v|^2].
     :param n_critic_epochs: The critic's passes over each batch.
     :param n_steps: Each env starts episodes until it has made this many steps. By default 512 are shared among the envs.
-    :param n_episodes: In place of ``n_steps``: exactly this many episodes for each env and update.
-    :param gamma: The discount factor.
-    :param normalize_advantage: True standardises against earlier batches. ``"batch"`` and ``"group"`` add bias.
-    :param discount_gradient: Multiply step t's gradient by gamma^t, as Sutton and Barto do.
-    :param auto_scale: Learn alike in any units of observation, action and reward. By default on, unless the optimizer is SGD.
-    :param ent_coef: The coefficient of the entropy bonus.
-    :param max_grad_norm: Actor and critic are clipped to this separately. None turns clipping off.
-    :param max_kl: A step is shortened until its mean KL divergence is at most this. ``"auto"`` is 0.002, or more with
-        several envs, and is off if clipping is.
-    :param reward_hook: Given each finished ``Episode``, returns the rewards to learn from.
-    :param episode_step_limit: An episode that has not ended after this many steps is an error.
-    :param buffer_memory_limit: A batch that needs more bytes than this is an error.
-    :param rollout_buffer_class: A subclass of ``MonteCarloRolloutBuffer``.
-    :param rollout_buffer_kwargs: That subclass's own arguments.
-    :param use_sde: Explore with SB3's state-dependent noise (gSDE).
-    :param sde_sample_freq: Draw that noise anew every so many steps; -1 for each episode.
-    :param stats_window_size: The number of episodes behind the logged means.
-    :param tensorboard_log: A folder for TensorBoard's logs.
-    :param policy_kwargs: The policy's own arguments, such as ``net_arch`` and ``optimizer_class``.
-    :param verbose: 1 prints the logs.
-    :param seed: Seeds the weights, the actions and the env.
-    :param device: ``"auto"`` takes a GPU if there is one, except for a small MLP, which is quicker on the CPU.
     """
 
     algorithm: ClassVar[str] = "AllActionsPolicyGradient"
@@ -91,7 +65,7 @@ class AllActionsPolicyGradient(REINFORCE):
     ) -> None:
         self.critic_learning_rate, self.n_critic_epochs = critic_learning_rate, n_critic_epochs
         # REINFORCE would take some of the unknown ones, such as stepwise.
-        check.refuse_arguments(type(self), unknown and [*unknown, *foreign_buffer(rollout_buffer_class)])
+        check.refuse_arguments(type(self), unknown and [*unknown, *check.foreign_buffer(rollout_buffer_class)])
         super().__init__(**check.taken_by(REINFORCE, locals()))
 
     @override
@@ -105,7 +79,7 @@ class AllActionsPolicyGradient(REINFORCE):
     @override
     def policy_loss(self, data: Samples) -> th.Tensor:
         """Minus the sum over the rows of sum_a pi(a | S_t) q(S_t, a), and of the entropy bonus."""
-        probabilities = self._learner.loss_methods.probabilities(data)  # type: ignore[arg-type]
+        probabilities = self._learner.methods.probabilities(data)  # type: ignore[arg-type]
         bonus = self.ent_coef * self.log_prob_and_entropy(data)[1].sum() if self.ent_coef else 0.0
         return -(data.advantages * probabilities).sum() - bonus
 
@@ -121,7 +95,6 @@ class AllActionsPolicyGradient(REINFORCE):
     @override
     def _check_arguments(self) -> None:
         super()._check_arguments()
-        check.require_count(self, "n_critic_epochs", optional=True)
         check.refuse_if(
             not isinstance(self.action_space, spaces.Discrete),
             f"{self.algorithm} sums over Discrete actions, not {self.action_space}. Use BaselineREINFORCE.",

@@ -1,15 +1,19 @@
-"""Refusing arguments that are unknown or out of range."""
+"""The constructors' arguments: passing them on, describing them, and refusing those that are unknown or out of range."""
 
 import inspect
 import math
+import re
 from annotationlib import Format
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from functools import cache
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from sb3_reinforce.estimators.baselines import Baseline
+from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer
 
 #: For arguments of other algorithms, and of our other classes: the nearest thing here.
 EQUIVALENTS = {
@@ -56,6 +60,14 @@ def taken_by(parent: type, arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: arguments[name] for name in accepted_arguments(parent) if name in arguments}
 
 
+def documented[Algorithm: type](algorithm: Algorithm) -> Algorithm:
+    """Complete a class's docstring: each argument gets the ``:param`` of the nearest class that describes it."""
+    docs = "\n".join(base.__doc__ or "" for base in algorithm.__mro__)
+    entries = (re.search(rf"^:param {name}: .*(\n    .*)*", docs, re.MULTILINE) for name in _signature(algorithm))
+    algorithm.__doc__ = docs.partition(":param")[0] + "\n".join(entry[0] for entry in entries if entry)
+    return algorithm
+
+
 def refuse_arguments(algorithm: type, names: Iterable[str]) -> None:
     def advice(name: str) -> str:
         similar = get_close_matches(name, accepted_arguments(algorithm), n=1, cutoff=0.8)
@@ -69,42 +81,69 @@ def is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def require(model: Any, name: str, valid: bool, expected: str) -> None:
-    if not valid:
-        value = getattr(model, name)
-        hint = " That is text: in YAML, write 0.001 or !!float 1e-3." if isinstance(value, str) and value[:1].isdigit() else ""
-        raise ValueError(f"{name.lstrip('_')} must be {expected}, not {value!r}.{hint}")
+class Rule(NamedTuple):
+    holds: Callable[[Any], Any]
+    expected: str
+
+    def or_else(self, *values: Any) -> Rule:
+        def holds(value: Any) -> Any:
+            return (isinstance(value, str | None) and value in values) or self.holds(value)
+
+        return Rule(holds, " or ".join([self.expected, *map(repr, values)]))
 
 
-def require_fraction(model: Any, *names: str) -> None:
-    for name in names:
-        value = getattr(model, name)
-        require(model, name, is_number(value) and 0 <= value <= 1, "a number from 0 to 1")
+def one_of(*values: Any) -> Rule:
+    return Rule(values.__contains__, " or ".join(map(repr, values)))
 
 
-def require_positive(model: Any, *names: str, optional: bool = False) -> None:
-    for name in names:
-        value = getattr(model, name)
-        valid = optional if value is None else (is_number(value) or value == math.inf) and value > 0
-        require(model, name, valid, "a number above 0" + optional * ", or None")
+FLAG = Rule(lambda value: isinstance(value, bool | np.bool_), "True or False")
+FRACTION = Rule(lambda value: is_number(value) and 0 <= value <= 1, "a number from 0 to 1")
+POSITIVE = Rule(lambda value: (is_number(value) or value == math.inf) and value > 0, "a number above 0")
+COUNT = Rule(lambda value: is_number(value) and isinstance(value, Integral) and int(value) >= 1, "an integer of at least 1")
+NOT_NEGATIVE = Rule(lambda value: is_number(value) and value >= 0, "a number of at least 0")
 
 
-def require_count(model: Any, *names: str, optional: bool = False) -> None:
-    for name in names:
-        value = getattr(model, name)
-        valid = optional if value is None else is_number(value) and isinstance(value, Integral) and int(value) >= 1
-        require(model, name, valid, "an integer of at least 1")
+def _scheduled(rule: Rule) -> Rule:
+    return Rule(lambda value: callable(value) or rule.holds(value), f"{rule.expected} or a schedule").or_else(None)
 
 
-def require_flag(model: Any, *names: str) -> None:
-    for name in names:
-        require(model, name, isinstance(getattr(model, name), bool | np.bool_), "True or False")
+#: By the attribute that holds the argument.
+RULES = {
+    **dict.fromkeys(["use_sde", "discount_gradient", "stepwise", "reward_to_go", "natural_gradient"], FLAG),
+    **dict.fromkeys(["auto_scale", "bootstrap_truncated"], FLAG.or_else(None)),
+    **dict.fromkeys(["actor_lambda", "critic_lambda"], FRACTION),
+    **dict.fromkeys(["gamma", "gae_lambda"], FRACTION.or_else(None)),
+    **dict.fromkeys(["episode_step_limit", "buffer_memory_limit"], POSITIVE),
+    **dict.fromkeys(["max_grad_norm", "cg_damping"], POSITIVE.or_else(None)),
+    **dict.fromkeys(["n_steps", "_stats_window_size"], COUNT),
+    **dict.fromkeys(["_n_steps", "n_episodes", "group_size", "n_critic_epochs", "cg_max_steps"], COUNT.or_else(None)),
+    "learning_rate": _scheduled(NOT_NEGATIVE),
+    "critic_learning_rate": _scheduled(NOT_NEGATIVE).or_else("auto"),
+    "reward_learning_rate": _scheduled(FRACTION),
+    "target_kl": _scheduled(POSITIVE),
+    "max_kl": POSITIVE.or_else("auto", None),
+    "ent_coef": NOT_NEGATIVE,
+    "sde_sample_freq": Rule(is_number, "a number of steps, or -1"),
+    "reward_hook": Rule(callable, "a function of an Episode").or_else(None),
+    "rollout_buffer_class": Rule(lambda kind: not foreign_buffer(kind), "a subclass of MonteCarloRolloutBuffer"),
+    "baseline": Rule(lambda value: is_number(value) or isinstance(value, Baseline), "a number or a Baseline object").or_else(
+        "value", "leave_one_out", "greedy"
+    ),
+}
 
 
-def require_rate(model: Any, name: str, *words: str) -> None:
-    value = getattr(model, name)
-    valid = value is None or callable(value) or (value >= 0 if is_number(value) else value in words)
-    require(model, name, valid, " or ".join(["a number of at least 0", "a schedule", *map(repr, words)]))
+def foreign_buffer(kind: Any) -> list[str]:
+    """The argument's name if ``kind`` is a buffer of another algorithm's; otherwise nothing."""
+    fits = kind is None or (isinstance(kind, type) and issubclass(kind, MonteCarloRolloutBuffer))
+    return [] if fits else ["rollout_buffer_class"]
+
+
+def refuse_values(values: dict[str, Any], rules: dict[str, Rule] = RULES) -> None:
+    for name, rule in rules.items():
+        if name in values and not rule.holds(value := values[name]):
+            is_text = isinstance(value, str) and value[:1].isdigit()
+            hint = " That is text: in YAML, write 0.001 or !!float 1e-3." if is_text else ""
+            raise ValueError(f"{name.lstrip('_')} must be {rule.expected}, not {value!r}.{hint}")
 
 
 def refuse_if(conflict: Any, reason: str) -> None:

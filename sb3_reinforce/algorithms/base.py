@@ -42,10 +42,32 @@ DEFAULT_TIMESTEPS = 100_000
 RATES = ("learning_rate", "critic_learning_rate", "reward_learning_rate")
 #: The defaults that a model then shows as attributes, and saves.
 FILLED_IN = ("auto_scale", "gamma", "gae_lambda", "normalize_advantage", *RATES)
+BUDGETS = {
+    "total_timesteps": check.Rule(lambda n: n == math.inf or check.NOT_NEGATIVE.holds(n), "a number of at least 0"),
+    "total_episodes": check.Rule(
+        lambda n: n is None or (check.is_number(n) and n >= 1 and n % 1 == 0), "a whole number of at least 1"
+    ),
+}
 
 
 class PolicyGradientAlgorithm(PersistentAlgorithm):
-    """The public classes describe the arguments."""
+    """
+    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, ``"LinearPolicy"``, another name, or a class.
+    :param env: A Gymnasium env or its id, an SB3 ``VecEnv``, a ``gymnasium.vector.VectorEnv`` or an EnvPool.
+    :param learning_rate: The policy's, as a number or a schedule. By default it follows the network's width.
+    :param critic_learning_rate: A number, a schedule, or ``"auto"`` for 0.1 / E[|grad v|^2].
+    :param gamma: The discount factor.
+    :param discount_gradient: Multiply step t's gradient by gamma^t, as Sutton and Barto do.
+    :param auto_scale: Learn alike in any units of observation, action and reward. By default on, unless the optimizer is SGD.
+    :param ent_coef: The coefficient of the entropy bonus.
+    :param use_sde: Explore with SB3's state-dependent noise (gSDE).
+    :param stats_window_size: The number of episodes behind the logged means.
+    :param tensorboard_log: A folder for TensorBoard's logs.
+    :param policy_kwargs: The policy's own arguments, such as ``net_arch`` and ``optimizer_class``.
+    :param verbose: 1 prints the logs.
+    :param seed: Seeds the weights, the actions and the env.
+    :param device: ``"auto"`` takes a GPU if there is one, except for a small MLP, which is quicker on the CPU.
+    """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = catalogue.ALIASES
     #: Whether the task may be one endless episode.
@@ -110,15 +132,7 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
     # Setting up. load() overwrites the attributes and then calls _setup_model, so all checking happens there.
 
     def _check_arguments(self) -> None:
-        check.require_rate(self, "learning_rate")
-        check.require_rate(self, "critic_learning_rate", "auto")
-        check.require(self, "ent_coef", check.is_number(self.ent_coef) and self.ent_coef >= 0, "a number of at least 0")
-        check.require_positive(self, "max_grad_norm", optional=True)
-        check.require_flag(self, "use_sde")
-        check.require(self, "auto_scale", self.auto_scale in (None, True, False), "True, False or None")
-        check.require(self, "bootstrap_truncated", self.bootstrap_truncated in (None, True, False), "True, False or None")
-        check.require_count(self, "_stats_window_size")
-        check.require(self, "sde_sample_freq", check.is_number(self.sde_sample_freq), "a number of steps, or -1")
+        check.refuse_values(vars(self))
         box = is_continuous(self.action_space)
         check.refuse_if(self.use_sde and not box, "gSDE can only be used with continuous actions. Delete use_sde.")
         check.refuse_if(
@@ -339,10 +353,7 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
         if total_timesteps is None:
             total_timesteps = DEFAULT_TIMESTEPS if total_episodes is None else math.inf  # type: ignore[assignment]
         budget: Any = total_timesteps
-        valid = (check.is_number(budget) or budget == math.inf) and budget >= 0
-        check.refuse_if(not valid, f"total_timesteps must be a number of at least 0, not {budget!r}.")
-        valid = total_episodes is None or (check.is_number(total_episodes) and total_episodes >= 1 and total_episodes % 1 == 0)
-        check.refuse_if(not valid, f"total_episodes must be a whole number of at least 1, not {total_episodes!r}.")
+        check.refuse_values({"total_timesteps": budget, "total_episodes": total_episodes}, BUDGETS)
         check.refuse_if(
             use_masking and not PolicyMethods(self.policy).takes_masks,
             "This policy would ignore the masks. Use 'MaskableMlpPolicy', 'MaskableCnnPolicy' or 'MaskableMultiInputPolicy'.",

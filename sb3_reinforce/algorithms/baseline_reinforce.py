@@ -18,51 +18,21 @@ from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer, RewardHook
 from sb3_reinforce.spaces.observations import all_finite
 
 
+@check.documented
 class BaselineREINFORCE(REINFORCE):
     """REINFORCE with a baseline: theta += alpha sum_t gamma^t (G_t - b_t) grad ln pi(A_t | S_t).
 
-    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, ``"LinearPolicy"``, another name, or a class.
-    :param env: A Gymnasium env or its id, an SB3 ``VecEnv``, a ``gymnasium.vector.VectorEnv`` or an EnvPool.
-    :param learning_rate: The policy's, as a number or a schedule. By default it follows the network's width.
     :param baseline: ``"value"``, a learned critic; a number; ``"leave_one_out"``; ``"greedy"``; or your own ``Baseline``.
-    :param critic_learning_rate: A number, a schedule, or ``"auto"`` for 0.1 / E[|grad v|^2].
     :param n_critic_epochs: The critic's passes over each batch. By default 1, and 4 with the natural gradient.
     :param gae_lambda: Below 1, use lambda-returns, as SB3's GAE does. By default 1, and 0.97 with the natural gradient.
     :param bootstrap_truncated: At a time limit, let the critic stand in for the missing tail. By default if gamma < 1
         and the observation does not foretell the limit.
     :param group_size: This many episodes of an env share a start state. Without it, a batch is one group.
-    :param n_steps: Each env starts episodes until it has made this many steps. By default the envs share 512,
-        or 2,048 with the natural gradient.
-    :param n_episodes: In place of ``n_steps``: exactly this many episodes for each env and update.
     :param gamma: The discount factor. By default 0.99, and 0.995 with the natural gradient.
     :param normalize_advantage: True standardises against earlier batches. ``"batch"``, ``"group"`` and ``"local"`` add
         bias. By default True, and ``"local"`` with the natural gradient and lambda-returns.
-    :param discount_gradient: Multiply step t's gradient by gamma^t, as Sutton and Barto do.
-    :param reward_to_go: False judges every step by the whole episode's return, G_0.
-    :param stepwise: After a batch, update once for each step, in order, as the book's pseudocode does.
-    :param natural_gradient: Precondition by the Fisher matrix and step to a fixed KL, in place of a learning rate.
     :param target_kl: The mean KL divergence of a natural step, as a number or a schedule. By default it falls over the
         last part of each call of ``learn``.
-    :param cg_max_steps: The conjugate-gradient iterations of a natural step.
-    :param cg_damping: What a natural step adds to the Fisher matrix's diagonal.
-    :param auto_scale: Learn alike in any units of observation, action and reward. By default on, unless the optimizer is SGD.
-    :param ent_coef: The coefficient of the entropy bonus.
-    :param max_grad_norm: Actor and critic are clipped to this separately. None turns clipping off.
-    :param max_kl: A step is shortened until its mean KL divergence is at most this. ``"auto"`` is 0.002, or more with
-        several envs, and is off if clipping is.
-    :param reward_hook: Given each finished ``Episode``, returns the rewards to learn from.
-    :param episode_step_limit: An episode that has not ended after this many steps is an error.
-    :param buffer_memory_limit: A batch that needs more bytes than this is an error.
-    :param rollout_buffer_class: A subclass of ``MonteCarloRolloutBuffer``.
-    :param rollout_buffer_kwargs: That subclass's own arguments.
-    :param use_sde: Explore with SB3's state-dependent noise (gSDE).
-    :param sde_sample_freq: Draw that noise anew every so many steps; -1 for each episode.
-    :param stats_window_size: The number of episodes behind the logged means.
-    :param tensorboard_log: A folder for TensorBoard's logs.
-    :param policy_kwargs: The policy's own arguments, such as ``net_arch`` and ``optimizer_class``.
-    :param verbose: 1 prints the logs.
-    :param seed: Seeds the weights, the actions and the env.
-    :param device: ``"auto"`` takes a GPU if there is one, except for a small MLP, which is quicker on the CPU.
     """
 
     algorithm: ClassVar[str] = "BaselineREINFORCE"
@@ -162,8 +132,6 @@ class BaselineREINFORCE(REINFORCE):
                 return LeaveOneOutBaseline(self.reward_to_go)
             case "greedy":
                 return GreedyBaseline(self.reward_to_go)
-        valid = check.is_number(self.baseline)
-        check.require(self, "baseline", valid, "'value', 'leave_one_out', 'greedy', a number or a Baseline object")
         return ConstantBaseline(float(self.baseline))
 
     @override
@@ -177,21 +145,18 @@ class BaselineREINFORCE(REINFORCE):
 
     @override
     def _check_arguments(self) -> None:
+        super()._check_arguments()
         can_bootstrap = self._can_bootstrap()
-        if self.gae_lambda is not None:
-            check.require_fraction(self, "gae_lambda")
-            check.refuse_if(
-                self.gae_lambda < 1 and not can_bootstrap,
-                "Lambda-returns need a critic of the reward to go that stays fixed over a batch. "
-                "Delete gae_lambda, or use baseline='value' without stepwise and reward_to_go=False.",
-            )
+        check.refuse_if(
+            self.gae_lambda not in (None, 1) and not can_bootstrap,
+            "Lambda-returns need a critic of the reward to go that stays fixed over a batch. "
+            "Delete gae_lambda, or use baseline='value' without stepwise and reward_to_go=False.",
+        )
         check.refuse_if(
             self.normalize_advantage == "local" and not can_bootstrap,
             "normalize_advantage='local' needs a critic of the reward to go that stays fixed over a batch. "
             "Pass normalize_advantage=True, or use baseline='value' without stepwise and reward_to_go=False.",
         )
-        check.require_count(self, "n_critic_epochs", "group_size", optional=True)
-        super()._check_arguments()
         no_critic = f"baseline={self.baseline!r} has no critic."
         check.refuse_if(
             self.bootstrap_truncated and not self._baseline.estimates_values, f"{no_critic} Delete bootstrap_truncated."

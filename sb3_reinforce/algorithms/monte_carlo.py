@@ -30,12 +30,6 @@ from sb3_reinforce.spaces.actions import clipping_report
 from sb3_reinforce.spaces.observations import refuse_non_finite
 
 
-def foreign_buffer(kind: Any) -> list[str]:
-    """The argument's name if ``kind`` is a buffer of another algorithm's; otherwise nothing."""
-    fits = kind is None or (isinstance(kind, type) and issubclass(kind, MonteCarloRolloutBuffer))
-    return [] if fits else ["rollout_buffer_class"]
-
-
 class MonteCarloAlgorithm(PolicyGradientAlgorithm):
     rollout_buffer: MonteCarloRolloutBuffer  # type: ignore[assignment]
     group_size: int | None = None
@@ -242,17 +236,7 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
     def _check_arguments(self) -> None:
         super()._check_arguments()
         self._baseline.check(self)
-        check.require_count(self, "_n_steps", "n_episodes", optional=True)
-        check.require_positive(self, "episode_step_limit", "buffer_memory_limit")
-        if self.gamma is not None:
-            check.require_fraction(self, "gamma")
-        choices = self._normalizations
-        check.require(
-            self, "normalize_advantage", self.normalize_advantage in (*choices, None), " or ".join(map(repr, choices))
-        )
-        check.require(self, "reward_hook", self.reward_hook is None or callable(self.reward_hook), "a function of an Episode")
-        fits = not foreign_buffer(self.rollout_buffer_class)
-        check.require(self, "rollout_buffer_class", fits, "a subclass of MonteCarloRolloutBuffer")
+        check.refuse_values(vars(self), {"normalize_advantage": check.one_of(*self._normalizations).or_else(None)})
         self._plan(default_steps=1).check(self.env, self.normalize_advantage == "group")
 
     @override

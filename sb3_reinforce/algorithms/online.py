@@ -70,6 +70,15 @@ class Rollout:
 
 
 class OnlineAlgorithm(PolicyGradientAlgorithm):
+    """
+    :param actor_lambda: The decay of the policy's eligibility trace; 0 for none.
+    :param critic_lambda: The decay of the critic's.
+    :param bootstrap_truncated: At a time limit, let the critic stand in for what follows. By default unless the
+        observation foretells the limit.
+    :param max_grad_norm: Best left high: clipping single steps shrinks the rare large errors that carry the signal.
+    :param sde_sample_freq: Draw gSDE's noise anew every so many steps; -1 for each update.
+    """
+
     _endless: ClassVar[bool] = True
     _has_critic: ClassVar[bool] = True
     discount_gradient = False
@@ -294,7 +303,10 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
     @override
     def _check_arguments(self) -> None:
         super()._check_arguments()
-        check.require_fraction(self, "actor_lambda", "critic_lambda")
+        check.refuse_if(
+            self.n_steps > 1 and (self.actor_lambda or self.critic_lambda),
+            "n-step returns and traces are two ways to do one job. Delete n_steps, or actor_lambda and critic_lambda.",
+        )
         if self.max_grad_norm is not None and self.max_grad_norm <= 1:
             self._say_once(
                 "clipping",

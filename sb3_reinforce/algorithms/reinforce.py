@@ -1,6 +1,6 @@
 """REINFORCE (Sutton and Barto, section 13.3): the update that every Monte-Carlo class makes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, Literal, override
 
@@ -11,7 +11,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_reinforce.algorithms import arguments as check
-from sb3_reinforce.algorithms.monte_carlo import MonteCarloAlgorithm, foreign_buffer
+from sb3_reinforce.algorithms.monte_carlo import MonteCarloAlgorithm
 from sb3_reinforce.algorithms.settings import BATCH_STEPS, MAX_KL, kl_ceiling
 from sb3_reinforce.estimators.batch import Batch, Samples
 from sb3_reinforce.estimators.critic import fit_report
@@ -25,28 +25,22 @@ from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer, RewardHook
 from sb3_reinforce.spaces.steps import Steps
 
 
+@check.documented
 class REINFORCE(MonteCarloAlgorithm):
     """The Monte-Carlo policy gradient, with no critic: theta += alpha sum_t gamma^t G_t grad ln pi(A_t | S_t).
 
     To change the update, override ``policy_loss`` or one of the steps of ``train``.
 
-    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, ``"LinearPolicy"``, another name, or a class.
-    :param env: A Gymnasium env or its id, an SB3 ``VecEnv``, a ``gymnasium.vector.VectorEnv`` or an EnvPool.
-    :param learning_rate: The policy's, as a number or a schedule. By default it follows the network's width.
     :param n_steps: Each env starts episodes until it has made this many steps. By default the envs share 512,
         or 2,048 with the natural gradient.
     :param n_episodes: In place of ``n_steps``: exactly this many episodes for each env and update.
-    :param gamma: The discount factor.
     :param normalize_advantage: True standardises against earlier batches. ``"batch"`` and ``"group"`` add bias.
-    :param discount_gradient: Multiply step t's gradient by gamma^t, as Sutton and Barto do.
     :param reward_to_go: False judges every step by the whole episode's return, G_0.
     :param stepwise: After a batch, update once for each step, in order, as the book's pseudocode does.
     :param natural_gradient: Precondition by the Fisher matrix and step to a fixed KL, in place of a learning rate.
     :param target_kl: The mean KL divergence of a natural step, as a number or a schedule.
     :param cg_max_steps: The conjugate-gradient iterations of a natural step.
     :param cg_damping: What a natural step adds to the Fisher matrix's diagonal.
-    :param auto_scale: Learn alike in any units of observation, action and reward. By default on, unless the optimizer is SGD.
-    :param ent_coef: The coefficient of the entropy bonus.
     :param max_grad_norm: Actor and critic are clipped to this separately. None turns clipping off.
     :param max_kl: A step is shortened until its mean KL divergence is at most this. ``"auto"`` is 0.002, or more with
         several envs, and is off if clipping is.
@@ -55,14 +49,7 @@ class REINFORCE(MonteCarloAlgorithm):
     :param buffer_memory_limit: A batch that needs more bytes than this is an error.
     :param rollout_buffer_class: A subclass of ``MonteCarloRolloutBuffer``.
     :param rollout_buffer_kwargs: That subclass's own arguments.
-    :param use_sde: Explore with SB3's state-dependent noise (gSDE).
-    :param sde_sample_freq: Draw that noise anew every so many steps; -1 for each episode.
-    :param stats_window_size: The number of episodes behind the logged means.
-    :param tensorboard_log: A folder for TensorBoard's logs.
-    :param policy_kwargs: The policy's own arguments, such as ``net_arch`` and ``optimizer_class``.
-    :param verbose: 1 prints the logs.
-    :param seed: Seeds the weights, the actions and the env.
-    :param device: ``"auto"`` takes a GPU if there is one, except for a small MLP, which is quicker on the CPU.
+    :param sde_sample_freq: Draw gSDE's noise anew every so many steps; -1 for each episode.
     """
 
     algorithm: ClassVar[str] = "REINFORCE"
@@ -107,7 +94,7 @@ class REINFORCE(MonteCarloAlgorithm):
         self.discount_gradient, self.reward_to_go, self.stepwise = discount_gradient, reward_to_go, stepwise
         self.natural_gradient, self.target_kl = natural_gradient, target_kl
         self.cg_max_steps, self.cg_damping, self.max_kl = cg_max_steps, cg_damping, max_kl
-        if to_delete := [*unknown, *foreign_buffer(rollout_buffer_class)]:
+        if to_delete := [*unknown, *check.foreign_buffer(rollout_buffer_class)]:
             # PPO has a target_kl too, and one message must list all that its script has to lose.
             check.refuse_arguments(type(self), to_delete + self._idle_natural_arguments())
         # Checked here and not on loading, where RL Zoo always passes a learning rate.
@@ -144,7 +131,7 @@ class REINFORCE(MonteCarloAlgorithm):
 
     def log_prob_and_entropy(self, data: Samples) -> tuple[th.Tensor, th.Tensor]:
         """ln pi(A_t | S_t) and the entropy of pi(. | S_t) for each row, with any masks and memory."""
-        return self._learner.loss_methods.log_prob_and_entropy(data)  # type: ignore[arg-type]
+        return self._learner.methods.log_prob_and_entropy(data)  # type: ignore[arg-type]
 
     def update_policy(self, batch: Batch) -> None:
         """Standardise ``batch.advantages``, differentiate ``policy_loss``, and take one step. It may be called repeatedly."""
@@ -152,11 +139,15 @@ class REINFORCE(MonteCarloAlgorithm):
         advantages = self._standardised_advantages(batch)
         sample = batch.sample(rule.n_rows, learner.methods.recurrent)
         divergence = learner.divergence(sample, self._run.ranks)
-        loss, entropy = self._backpropagate(learner, batch, advantages), divergence.entropy()
-        weights = self._weights_to_move()
-        with self._narrowing_sigma(advantages):
-            figures = rule(weights, self._gradients(batch, advantages, sample, weights.parameters), divergence)
-        self._run.report |= figures | {"policy_loss": loss, "entropy_loss": -entropy}
+        self._run.report["entropy_loss"] = -divergence.entropy()
+        loss, gradient, weights = self._gradient(batch, advantages, batch.chunks(learner.methods.recurrent))
+        weights.units = learner.scaling.units(weights.parameters, self.running_statistics.inputs)
+        if self.stepwise:  # each at the theta that the step before it left
+            gradients: Any = (self._gradient(batch, advantages, [rows], weights)[1] for rows in batch.in_time_order())
+        else:
+            gradients = [self._with_pull(gradient, batch, sample)]
+        with self._narrowing_sigma(gradient, advantages, batch):
+            self._run.report |= rule(weights, gradients, divergence) | {"policy_loss": loss}
 
     def update_baseline(self, batch: Batch) -> None:
         """Let the baseline learn from ``batch.returns``. That of ``REINFORCE`` is the constant 0."""
@@ -177,9 +168,9 @@ class REINFORCE(MonteCarloAlgorithm):
             self._prepare(batch, may_convert=False)
             batch.returns = self.compute_returns(batch)
             batch.advantages = self.compute_advantages(batch)
-            self._backpropagate(learner, batch, self._standardised_advantages(batch))
-            parameters = learner.actor.parameters
-            pieces = dict(zip(parameters, pieces_of(self._gradient(batch, parameters), parameters), strict=True))
+            chunks, weights = batch.chunks(learner.methods.recurrent), learner.actor_weights
+            _, gradient, _ = self._gradient(batch, self._standardised_advantages(batch), chunks, weights)
+            pieces = dict(zip(weights.parameters, pieces_of(gradient, weights.parameters), strict=True))
             if fit_baseline:
                 self.update_baseline(batch)
                 self._normalizer().update(self._errors(batch), batch)
@@ -197,66 +188,49 @@ class REINFORCE(MonteCarloAlgorithm):
             return (advantages.T * self.gamma**batch.timesteps).T
         return advantages
 
-    def _backpropagate(self, learner: Learner, batch: Batch, advantages: np.ndarray, only: np.ndarray | None = None) -> float:
-        """Differentiate the loss of the batch, or of ``only`` some rows. Returns it, over the divisor."""
-        chunks: list[Any] = batch.chunks(learner.methods.recurrent) if only is None else [only]
-        samples = (learner.samples(batch.steps(rows), advantages[rows], batch.returns[rows]) for rows in chunks)
-        return learner.backpropagate(self.policy_loss, samples) / batch.nominal_size
-
-    def _gradient(self, batch: Batch, parameters: list[th.nn.Parameter]) -> np.ndarray:
+    def _gradient(
+        self, batch: Batch, advantages: np.ndarray, chunks: list[Any], weights: Weights | None = None
+    ) -> tuple[float, np.ndarray, Weights]:
+        """The loss of these rows, its uphill gradient, and the weights that it is for: by default, all that it reaches."""
+        learner, ranks = self._learner, self._run.ranks
+        if learner.is_quick and self._has_stock_loss():
+            parts = ((batch.steps(rows), advantages[rows]) for rows in chunks)
+            (loss, gradient), weights = learner.stock_gradient(parts, self.ent_coef), learner.actor_weights
+        else:
+            samples = (learner.samples(batch.steps(rows), advantages[rows], batch.returns[rows]) for rows in chunks)
+            loss = learner.backpropagate(self.policy_loss, samples)
+            only_actor = self.natural_gradient or self._has_stock_loss()
+            weights = weights or (learner.actor_weights if only_actor else learner.weights_with_gradient(ranks))
+            gradient = -stored_gradient(weights.parameters)
         # A mean over the steps or episodes actually collected would be biased: the policy decides how many there are.
-        gradient = stored_gradient(parameters)
-        gradient /= -batch.nominal_size
-        return self._run.ranks.mean(gradient)
+        gradient /= batch.nominal_size
+        return loss / batch.nominal_size, ranks.mean(gradient), weights
 
-    def _weights_to_move(self) -> Weights:
+    def _with_pull(self, gradient: np.ndarray, batch: Batch, sample: list[Steps]) -> np.ndarray:
+        """Adds what draws means that are beyond a bound back to it."""
         learner = self._learner
-        only_actor = self.natural_gradient or self._has_stock_loss()
-        weights = learner.actor_weights if only_actor else learner.weights_with_gradient(self._run.ranks)
-        weights.units = learner.scaling.units(weights.parameters, self.running_statistics.inputs)
-        return weights
-
-    def _gradients(
-        self, batch: Batch, advantages: np.ndarray, sample: list[Steps], parameters: list[Any]
-    ) -> Iterable[np.ndarray]:
-        """One for each step of the weights."""
-        if self.stepwise:
-            return self._stepwise_gradients(batch, advantages, parameters)
-        learner, gradient = self._learner, self._gradient(batch, parameters)
-        if self.normalize_advantage and learner.scaling.actions:
-            pull, of_actor = learner.scaling.actions.pull(), gradient[: sum(one.numel() for one in learner.actor.parameters)]
-            total: Any = sum((learner.pull_gradient(pull, steps) for steps in sample), np.zeros_like(of_actor))
-            of_actor += self._run.ranks.mean(total * len(batch) / batch.nominal_size / sum(len(one.actions) for one in sample))
-        return [gradient]
+        if not (self.normalize_advantage and learner.scaling.actions):
+            return gradient
+        pull, total = learner.scaling.actions.pull(), np.zeros_like(gradient)
+        total[: sum(one.numel() for one in learner.actor.parameters)] = sum(learner.pull_gradient(pull, one) for one in sample)
+        return gradient + self._run.ranks.mean(
+            total * (len(batch) / batch.nominal_size / sum(len(one.actions) for one in sample))
+        )
 
     @contextmanager
-    def _narrowing_sigma(self, advantages: np.ndarray) -> Iterator[None]:
-        actions = self._learner.scaling.actions
-        rate = np.inf if self.natural_gradient else self.policy.optimizer.param_groups[0]["lr"]
-        applies = self._settings.adapts_steps and self._has_stock_loss()
-        fall = actions.narrowing(advantages, rate, self._run.ranks) if actions and applies else None
+    def _narrowing_sigma(self, gradient: np.ndarray, advantages: np.ndarray, batch: Batch) -> Iterator[None]:
+        learner, ranks, fall = self._learner, self._run.ranks, None
+        if (actions := learner.scaling.actions) and self._settings.adapts_steps and self._has_stock_loss():
+            rate = np.inf if self.natural_gradient else self.policy.optimizer.param_groups[0]["lr"]
+            pieces = pieces_of(gradient * (batch.nominal_size * ranks.count), learner.actor.parameters)
+            fall = actions.narrowing(dict(zip(learner.actor.parameters, pieces, strict=True)), advantages, rate, ranks)
         yield
         if actions and fall is not None:
             actions.narrow(fall)
             self._run.report["sigma_narrowing"] = fall.max()
 
-    def _stepwise_gradients(self, batch: Batch, advantages: np.ndarray, parameters: list[Any]) -> Iterator[np.ndarray]:
-        """The gradient of each t in turn, at the theta of that moment."""
-        actor = self._learner.actor
-        if self._has_stock_loss():
-            # The stock loss is linear in the actor's two outputs, so no graph need be built for each step.
-            columns = [advantages, np.full(len(batch), self.ent_coef)] if self.ent_coef else [advantages]
-            coefficients = (np.stack(columns, axis=1) / batch.nominal_size).astype(np.float32)
-            for rows in batch.in_time_order():
-                yield actor.forward_pass(batch.steps(rows)).gradient(coefficients[rows])
-        else:
-            for rows in batch.in_time_order():
-                self._backpropagate(self._learner, batch, advantages, rows)
-                yield self._gradient(batch, parameters)
-
     def _has_stock_loss(self) -> bool:
-        stock = REINFORCE.policy_loss, REINFORCE.log_prob_and_entropy
-        return tuple(getattr(getattr(self, method.__name__), "__func__", None) for method in stock) == stock
+        return [getattr(getattr(self, name), "__func__", None) for name in STOCK_LOSS] == [*STOCK_LOSS.values()]
 
     @override
     def _prepare(self, batch: Batch, may_convert: bool = True) -> None:
@@ -295,14 +269,8 @@ class REINFORCE(MonteCarloAlgorithm):
     @override
     def _check_arguments(self) -> None:
         super()._check_arguments()
-        check.require_flag(self, "discount_gradient", "stepwise", "reward_to_go", "natural_gradient")
-        check.require_positive(self, "cg_damping", optional=True)
-        if not callable(self.target_kl):
-            check.require_positive(self, "target_kl", optional=True)
-        check.require_count(self, "cg_max_steps", optional=True)
-        if self.max_kl != "auto":
-            check.require_positive(self, "max_kl", optional=True)
-            check.refuse_if(self.natural_gradient and self.max_kl, "target_kl sizes a natural step. Delete max_kl.")
+        has_max_kl = self.max_kl not in ("auto", None)
+        check.refuse_if(self.natural_gradient and has_max_kl, "target_kl sizes a natural step. Delete max_kl.")
         idle = ", ".join(self._idle_natural_arguments())
         check.refuse_if(idle, f"{idle} only applies with natural_gradient=True. Set that, or delete {idle}.")
         if self.stepwise:
@@ -314,3 +282,7 @@ class REINFORCE(MonteCarloAlgorithm):
             check.refuse_if(
                 self._run.ranks.count > 1, "stepwise updates cannot be shared among ranks. Delete it, or use one process."
             )
+
+
+#: Taken now, since a user may replace them on the class itself.
+STOCK_LOSS = {name: vars(REINFORCE)[name] for name in ("policy_loss", "log_prob_and_entropy")}

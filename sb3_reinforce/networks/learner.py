@@ -23,7 +23,7 @@ from sb3_reinforce.shortcuts.acting import QuickActor
 from sb3_reinforce.shortcuts.flat_optimizer import FlatWeights, VectorWeights
 from sb3_reinforce.shortcuts.numpy_network import NumpyNetwork
 from sb3_reinforce.shortcuts.numpy_policy import NumpyActor
-from sb3_reinforce.shortcuts.one_hot import OneHotFeatures, OneHotMethods
+from sb3_reinforce.shortcuts.one_hot import OneHotFeatures
 from sb3_reinforce.spaces.steps import Steps
 from sb3_reinforce.threads import OneThread, on_one_thread
 
@@ -65,11 +65,11 @@ class Learner:
         few = sum(parameter.numel() for parameter in self.actor.parameters) < FEW_WEIGHTS
         #: Whether a pass through the actor costs little.
         self._is_small = few and not any(isinstance(module, REUSING_MODULES) for module in policy.modules())
-        #: What the stock losses call.
-        self.loss_methods = methods
-        if isinstance(quick, NumpyNetwork) and isinstance(quick.features, OneHotFeatures):
-            self.loss_methods = OneHotMethods(methods, quick.features)
+        #: Whether its gradients are taken in NumPy.
+        self.is_quick = isinstance(quick, NumpyNetwork)
         networks = [quick] if critic_optimizer is None else [quick, self.critic]
+        #: Whether neither network writes out its one-hot inputs.
+        self.looks_up_observations = all(isinstance(getattr(one, "features", None), OneHotFeatures) for one in networks)
         trained = {weight for network in networks for weight in network.parameters}
         quick_inputs = {one.parameters[0]: one.features for one in networks if isinstance(one, NumpyNetwork)}
         self.scaling = Scaling(methods, trained, critic_optimizer is not None, scaled, quick_inputs)
@@ -121,13 +121,6 @@ class Learner:
         """The same for a function that is called at every step."""
         return on_one_thread(function) if self._is_small and n_rows >= MANY_ROWS else function
 
-    @property
-    def looks_up_observations(self) -> bool:
-        """Whether neither network writes out its one-hot inputs."""
-        return self.loss_methods is not self.methods and (
-            self._critic_optimizer is None or isinstance(self.critic, NumpyNetwork)
-        )
-
     def is_current(self, policy: Any, critic_optimizer: th.optim.Optimizer | None) -> bool:
         return (
             self._layout.describes(policy)
@@ -164,6 +157,17 @@ class Learner:
                     loss.backward()
                 total += loss.item()
         return total
+
+    def stock_gradient(self, chunks: Iterable[tuple[Steps, np.ndarray]], ent_coef: float) -> tuple[float, np.ndarray]:
+        """The stock ``policy_loss`` of steps with their advantages, and its uphill gradient, without a graph."""
+        loss, gradient = 0.0, None
+        for steps, advantages in chunks:
+            forward = self.actor.forward_pass(steps)
+            coefficients = np.empty((len(advantages), 2 if ent_coef else 1), np.float32)
+            coefficients[:, 0], coefficients[:, 1:] = advantages, ent_coef
+            loss -= float(np.vdot(coefficients, forward.output[:, : coefficients.shape[1]]))
+            gradient = forward.gradient(coefficients) if gradient is None else gradient + forward.gradient(coefficients)
+        return loss, np.asarray(gradient)
 
     def weights_with_gradient(self, ranks: Ranks) -> Weights:
         """The actor's; and any others of its optimizer that the loss reached, such as those of an auxiliary head."""

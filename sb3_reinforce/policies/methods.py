@@ -14,8 +14,6 @@ from torch import nn
 
 from sb3_reinforce.extras import import_extra
 from sb3_reinforce.policies import catalogue
-from sb3_reinforce.policies.features import extract
-from sb3_reinforce.policies.linear import LinearPolicy
 from sb3_reinforce.policies.recurrence import over_episodes
 from sb3_reinforce.spaces.observations import Nested, Observations, map_observations, refuse_outside
 from sb3_reinforce.spaces.steps import Steps
@@ -52,8 +50,6 @@ class PolicyMethods:
         self.maskable = catalogue.is_maskable(type(self.policy))
         choices = isinstance(self.policy.action_space, spaces.Discrete | spaces.MultiDiscrete)
         self.takes_masks = self.maskable or (self.recurrent and choices)
-        one_choice = isinstance(self.policy.action_space, spaces.Discrete)
-        self._is_soft_max = stock and one_choice and not self.recurrent and type(self.policy) is not LinearPolicy
         # The same numbers in the order in which a CPU convolves them quickest. A CNN of the user's might call view().
         extractors = {type(getattr(self.policy, f"{part}_features_extractor", None)) for part in ("pi", "vf")}
         self._channels_last = stock and extractors == {NatureCNN} and self.device.type == "cpu"
@@ -90,41 +86,20 @@ class PolicyMethods:
         if self.recurrent:
             distribution, memory = self.policy.get_distribution(data.observations, memory, data.episode_starts)
         elif self.stock:
-            distribution = self._stock_distribution(data.observations)
+            distribution = self.policy.get_distribution(self._quickest_order(data.observations))
         else:
             return self.policy.get_distribution(data.observations, **self._mask_argument(data)), None
         # sb3-contrib's recurrent policies take no masks, and its maskable ones let an illegal logit above 1e8 through.
         return (distribution if data.action_masks is None else _masked(distribution, data.action_masks)), memory
 
-    def _stock_distribution(self, observations: Any) -> Any:
-        return self.policy.get_distribution(self._quickest_order(observations))
-
-    def _stock_features(self, observations: Any) -> Any:
-        return extract(self.policy, self.policy.pi_features_extractor, self._quickest_order(observations))
-
-    def stock_output(self, features: Any) -> th.Tensor:
-        """What a stock actor's last layer gives."""
-        return self.policy.action_net(self.policy.mlp_extractor.policy_net(features))
-
     def _quickest_order(self, observations: Any) -> Any:
         return observations.contiguous(memory_format=th.channels_last) if self._channels_last else observations
 
     def log_prob_and_entropy(self, data: Steps) -> tuple[th.Tensor, th.Tensor]:
-        if self._is_soft_max:
-            return self._soft_max(data)
         if not self.recurrent:
             return self._evaluate(data, 0)
         both = over_episodes(lambda padded, count: th.stack(self._evaluate(padded, count), dim=1), data)
         return both[:, 0], both[:, 1]
-
-    def _soft_max(self, data: Steps) -> tuple[th.Tensor, th.Tensor]:
-        """What ``_evaluate`` gives, without a distribution object that normalises and checks its logits up to three times."""
-        logits = self.stock_output(self._stock_features(data.observations))
-        if data.action_masks is not None:
-            logits = logits.masked_fill(~data.action_masks, ILLEGAL_LOGIT)
-        log_probs = logits.log_softmax(dim=1)
-        entropy = -(log_probs.exp() * log_probs.clamp(min=th.finfo(log_probs.dtype).min)).sum(dim=1)  # 0 * -inf is NaN
-        return log_probs.gather(1, data.actions.long().view(-1, 1))[:, 0], entropy
 
     def _evaluate(self, data: Steps, n_episodes: int) -> tuple[th.Tensor, th.Tensor]:
         if self._by_distribution(data):

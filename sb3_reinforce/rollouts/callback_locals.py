@@ -26,7 +26,9 @@ class CallbackLocals(dict[str, Any]):
 
     @override
     def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
+        if key not in self:
+            return default
+        return self[key]
 
 
 class LastDecision:

@@ -46,15 +46,17 @@ class ActionScale:
         low, high, stiffness = np.array([self._middle - reach, self._middle + reach, PULL / sigmas**2], np.float32)
         return lambda means: (np.minimum(np.maximum(means, low), high) - means) * stiffness
 
-    def narrowing(self, advantages: np.ndarray, learning_rate: float, ranks: Ranks) -> np.ndarray | None:
-        """By how much log sigma should fall beyond what a step's KL allows, from the ``grad`` of the summed loss.
+    def narrowing(
+        self, gradients: dict[Any, th.Tensor], advantages: np.ndarray, learning_rate: float, ranks: Ranks
+    ) -> np.ndarray | None:
+        """By how much log sigma should fall beyond what a step's KL allows. In generous bounds it has a long way to go.
 
-        Within generous bounds, sigma may have to fall a thousandfold.
+        :param gradients: By weight: uphill, and summed over all ranks' steps.
         """
-        if self._log_std is None or self._log_std.grad is None:
+        if self._log_std not in gradients:
             return None
-        sums = ranks.sum(np.array([len(advantages), advantages.sum(), advantages @ advantages, *self._log_std.grad.tolist()]))
-        (n_steps, total, squares), slopes = sums[:3], sums[3:].clip(min=0)
+        n_steps, total, squares = ranks.sum(np.array([len(advantages), advantages.sum(), advantages @ advantages]))
+        slopes = -np.array(gradients[self._log_std].tolist()).clip(max=0)
         variation = squares - total**2 / n_steps
         explained = slopes**2 / (2 * n_steps)  # the variance of the slope of ln pi is 2
         excess = explained.sum() - PLAIN_SHARE * variation - 4**2 * len(slopes) * squares / n_steps

@@ -40,7 +40,7 @@ class QuickActor:
             return self._features(observations).detach().float().numpy()
 
     def _output_from(self, features: th.Tensor) -> np.ndarray:
-        output = self._methods.stock_output(features)
+        output = self._policy.action_net(self._policy.mlp_extractor.policy_net(features))
         if self._log_std is not None:
             output = th.cat([output, self._log_std.expand_as(output)], dim=1)
         values = output.detach().float().cpu().numpy()
@@ -61,7 +61,7 @@ class QuickActor:
         return chain.from_iterable(self.form.noise(rng, shape) for _ in repeat(None))
 
     def for_play(self, noise: Iterator[np.ndarray] | None) -> Callable[..., np.ndarray]:
-        """See ``rollouts.acting.Actor``. Without ``noise`` it is greedy."""
+        """See ``networks.acting.Actor``. Without ``noise`` it is greedy."""
         draw = (repeat(None) if noise is None else noise).__next__
         choose, output_of, memory = self.form.choose, self.output, None
 
