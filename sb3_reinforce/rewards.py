@@ -7,6 +7,8 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 
 NUMBERS = frozenset({float, int, bool, np.float64, np.float32, np.int64, np.int32, np.bool_})
+#: ``Monitor`` lists an episode's rewards, which would grow for ever on a task that never ends.
+LONGEST_LIST = 10_000
 
 
 def _refusal(shape: tuple[int, ...]) -> ValueError:
@@ -46,6 +48,23 @@ class _Replay:
         return self.result
 
 
+class _Tally:
+    """Stands in for a list of which only the sum and the length are used."""
+
+    def __init__(self, values: list[float]) -> None:
+        self.total, self.count = sum(values), len(values)
+
+    def append(self, value: float) -> None:
+        self.total += value
+        self.count += 1
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Any:
+        yield self.total
+
+
 class LenientMonitor(Monitor):
     """``Monitor`` for such rewards. A wrapper beneath it would slow every step, and come between users and ``.env``."""
 
@@ -53,6 +72,8 @@ class LenientMonitor(Monitor):
     def step(self, action: Any) -> Any:
         if self.needs_reset:
             return super().step(action)
+        if len(self.rewards) == LONGEST_LIST:
+            self.rewards = _Tally(self.rewards)  # type: ignore[assignment]
         env = self.env
         observation, reward, terminated, truncated, info = result = env.step(action)
         if type(reward) in NUMBERS and not (terminated or truncated):

@@ -22,6 +22,7 @@ EQUIVALENTS = {
     "n_epochs": "the policy takes one step per batch; nearest: BaselineREINFORCE's n_critic_epochs",
     "batch_size": "there are no minibatches; nearest: n_steps or n_episodes",
     "gae_lambda": "it needs a critic and a batch; nearest: BaselineREINFORCE, or ActorCritic's actor_lambda and critic_lambda",
+    "whole_episodes": "only a critic can stand in for the rest of an episode; nearest: BaselineREINFORCE",
     "vf_coef": "a critic has its own optimizer; nearest: critic_learning_rate",
     "use_rms_prop": "nearest: policy_kwargs=dict(optimizer_class=torch.optim.RMSprop)",
     "rms_prop_eps": "nearest: policy_kwargs=dict(optimizer_kwargs=dict(eps=...))",
@@ -68,6 +69,11 @@ def documented[Algorithm: type](algorithm: Algorithm) -> Algorithm:
     return algorithm
 
 
+def are_stock(model: Any, methods: Iterable[Any]) -> bool:
+    """Whether none of these has been replaced: in a subclass, on the model, or on our class itself."""
+    return all(getattr(getattr(model, method.__name__), "__func__", None) is method for method in methods)
+
+
 def refuse_arguments(algorithm: type, names: Iterable[str]) -> None:
     def advice(name: str) -> str:
         similar = get_close_matches(name, accepted_arguments(algorithm), n=1, cutoff=0.8)
@@ -110,7 +116,7 @@ def _scheduled(rule: Rule) -> Rule:
 #: By the attribute that holds the argument.
 RULES = {
     **dict.fromkeys(["use_sde", "discount_gradient", "stepwise", "reward_to_go", "natural_gradient"], FLAG),
-    **dict.fromkeys(["auto_scale", "bootstrap_truncated"], FLAG.or_else(None)),
+    **dict.fromkeys(["auto_scale", "bootstrap_truncated", "whole_episodes"], FLAG.or_else(None)),
     **dict.fromkeys(["actor_lambda", "critic_lambda"], FRACTION),
     **dict.fromkeys(["gamma", "gae_lambda"], FRACTION.or_else(None)),
     **dict.fromkeys(["episode_step_limit", "buffer_memory_limit"], POSITIVE),

@@ -70,8 +70,6 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = catalogue.ALIASES
-    #: Whether the task may be one endless episode.
-    _endless: ClassVar[bool] = False
     _has_critic: ClassVar[bool] = False
 
     critic_learning_rate: float | Schedule | Literal["auto"] | None = None
@@ -127,7 +125,7 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
     @classmethod
     @override
     def _wrap_env(cls, env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:  # type: ignore[override]
-        return super()._wrap_env(prepare_env(env, cls._endless), verbose, monitor_wrapper)
+        return super()._wrap_env(prepare_env(env), verbose, monitor_wrapper)
 
     # Setting up. load() overwrites the attributes and then calls _setup_model, so all checking happens there.
 
@@ -175,11 +173,15 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
         """Resolved afresh, so that a callback may change an argument at any time."""
         kinds = is_continuous(self.action_space), is_tabular(self.observation_space)
         plain_sgd, run = isinstance(self.policy.optimizer, th.optim.SGD), self._run
-        facts = Facts(self.algorithm, *kinds, self.n_envs, run.ranks.count, self._can_bootstrap(), plain_sgd, *run.policy_size)
+        needs = self._can_bootstrap(), self._expects_whole_episodes()
+        facts = Facts(self.algorithm, *kinds, self.n_envs, run.ranks.count, *needs, plain_sgd, *run.policy_size)
         return resolve(vars(self), facts)
 
     def _can_bootstrap(self) -> bool:
         return False
+
+    def _expects_whole_episodes(self) -> bool:
+        return True
 
     def _fill_in_defaults(self) -> None:
         settings = self._settings
@@ -360,8 +362,11 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
         )
         self._run.use_masking = use_masking is None or use_masking
         tb_log_name = type(self).__name__ if tb_log_name is None else tb_log_name
-        total_timesteps, callback = self._setup_learn(budget, callback, reset_num_timesteps, tb_log_name)
-        self._run.total_episodes = math.inf
+        self._run.total_episodes = total_episodes or math.inf  # the settings depend on whether there is such a budget
+        try:
+            total_timesteps, callback = self._setup_learn(budget, callback, reset_num_timesteps, tb_log_name)
+        finally:
+            self._run.total_episodes = math.inf
         if total_episodes:
             multiple = self._episode_multiple()
             self._run.total_episodes = self._episode_num + multiple * math.ceil(total_episodes / multiple)

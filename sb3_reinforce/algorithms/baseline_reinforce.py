@@ -25,6 +25,8 @@ class BaselineREINFORCE(REINFORCE):
     :param baseline: ``"value"``, a learned critic; a number; ``"leave_one_out"``; ``"greedy"``; or your own ``Baseline``.
     :param n_critic_epochs: The critic's passes over each batch. By default 1, and 4 with the natural gradient.
     :param gae_lambda: Below 1, use lambda-returns, as SB3's GAE does. By default 1, and 0.97 with the natural gradient.
+    :param whole_episodes: False makes a batch exactly ``n_steps`` of each env, as in SB3, and the critic stands in for
+        what is cut off. By default False with lambda-returns, unless another argument or a subclass needs whole episodes.
     :param bootstrap_truncated: At a time limit, let the critic stand in for the missing tail. By default if gamma < 1
         and the observation does not foretell the limit.
     :param group_size: This many episodes of an env share a start state. Without it, a batch is one group.
@@ -49,6 +51,7 @@ class BaselineREINFORCE(REINFORCE):
         critic_learning_rate: float | Schedule | Literal["auto"] | None = None,
         n_critic_epochs: int | None = None,
         gae_lambda: float | None = None,
+        whole_episodes: bool | None = None,
         bootstrap_truncated: bool | None = None,
         group_size: int | None = None,
         n_steps: int | None = None,
@@ -84,6 +87,7 @@ class BaselineREINFORCE(REINFORCE):
     ) -> None:
         self.baseline, self.bootstrap_truncated, self.group_size = baseline, bootstrap_truncated, group_size
         self.critic_learning_rate, self.n_critic_epochs = critic_learning_rate, n_critic_epochs
+        self.whole_episodes = whole_episodes
         self.gae_lambda = gae_lambda  # type: ignore[assignment]
         super().__init__(**check.taken_by(REINFORCE, locals()), **unknown)
         # Checked here alone: a saved model has its default rate filled in, and may be loaded with another baseline.
@@ -94,11 +98,11 @@ class BaselineREINFORCE(REINFORCE):
 
     @override
     def compute_returns(self, batch: Batch) -> np.ndarray:
-        """As in ``REINFORCE``; but the baseline may stand in for what follows a time limit, and for part of every return."""
-        baseline, lengths, bootstraps = self._baseline, batch.episode_lengths, self._bootstraps()
-        if not bootstraps and self.gae_lambda == 1:
+        """As in ``REINFORCE``; but the baseline may stand in for what follows a cut, and for part of every return."""
+        lengths, goes_on = batch.episode_lengths, ~self._ended(batch)
+        if not goes_on.any() and self.gae_lambda == 1:
             return super().compute_returns(batch)
-        tails = baseline.tail_values(batch) if bootstraps else np.zeros(len(lengths))
+        tails = np.where(goes_on, self._baseline.tail_values(batch), 0) if goes_on.any() else np.zeros(len(lengths))
         if self.gae_lambda == 1:
             return discounted_returns(batch.rewards, lengths, self.gamma, tails)
         return lambda_returns(batch.rewards, self._predictions(batch), lengths, self.gamma, self.gae_lambda, tails)
@@ -143,6 +147,15 @@ class BaselineREINFORCE(REINFORCE):
     def _can_bootstrap(self) -> bool:
         return self._baseline.estimates_values and self.reward_to_go and not self.stepwise
 
+    def _needing_whole_episodes(self) -> list[str]:
+        given = [name for name in ("n_episodes", "group_size", "reward_hook") if getattr(self, name) is not None]
+        return given + ["learn(total_episodes=)"] * (self._run.total_episodes < np.inf)
+
+    @override
+    def _expects_whole_episodes(self) -> bool:
+        has_parts = isinstance(self.baseline, Baseline) or self.rollout_buffer_class not in (None, MonteCarloRolloutBuffer)
+        return has_parts or bool(self._needing_whole_episodes()) or not check.are_stock(self, STOCK_RETURNS)
+
     @override
     def _check_arguments(self) -> None:
         super()._check_arguments()
@@ -152,6 +165,14 @@ class BaselineREINFORCE(REINFORCE):
             "Lambda-returns need a critic of the reward to go that stays fixed over a batch. "
             "Delete gae_lambda, or use baseline='value' without stepwise and reward_to_go=False.",
         )
+        if self.whole_episodes is not None and not self.whole_episodes:
+            check.refuse_if(
+                not can_bootstrap,
+                "whole_episodes=False needs a critic of the reward to go that stays fixed over a batch. "
+                "Delete it, or use baseline='value' without stepwise and reward_to_go=False.",
+            )
+            needing = " and ".join(self._needing_whole_episodes())
+            check.refuse_if(needing, f"Whole episodes are needed for {needing}. Delete that, or whole_episodes=False.")
         check.refuse_if(
             self.normalize_advantage == "local" and not can_bootstrap,
             "normalize_advantage='local' needs a critic of the reward to go that stays fixed over a batch. "
@@ -176,3 +197,6 @@ class BaselineREINFORCE(REINFORCE):
             isinstance(self._baseline, StepwiseValueBaseline) and self._learner.methods.shares_weights,
             "stepwise=True needs an actor and a critic that share no weights. Unshare them.",
         )
+
+
+STOCK_RETURNS = BaselineREINFORCE.compute_returns, BaselineREINFORCE.compute_advantages

@@ -49,6 +49,14 @@ def follow_rewards(model: Any, rewards: np.ndarray, pace: float = 1.0) -> None:
         model._learner.scaling.shrink_critic(factor)
 
 
+def log_rewards(model: Any, rewards: np.ndarray) -> None:
+    """The progress of a task that has no episodes to score."""
+    mean = model._run.ranks.mean_of(rewards)
+    if (normalizer := model.get_vec_normalize_env()) is not None:
+        mean = float(normalizer.unnormalize_reward(mean))
+    model.logger.record("rollout/step_rew_mean", mean)
+
+
 def watch_time_limits(model: Any, seen: Experience, finals: list[Observations]) -> None:
     """:param finals: The last observations of the episodes that a time limit cut."""
     statistics, parts = model.running_statistics, readable_parts(model.observation_space)

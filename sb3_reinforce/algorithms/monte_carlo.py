@@ -1,4 +1,4 @@
-"""Learning from whole episodes: how a batch is collected, and what surrounds its update. ``reinforce`` has the update."""
+"""Learning from batches: how one is collected, and what surrounds its update. ``reinforce`` has the update."""
 
 import math
 from collections import deque
@@ -22,6 +22,7 @@ from sb3_reinforce.estimators.batch import Batch
 from sb3_reinforce.estimators.critic import Critic, ValueBaseline
 from sb3_reinforce.estimators.time_limits import N_LAST_READINGS
 from sb3_reinforce.rollouts.buffer import MonteCarloRolloutBuffer, RewardHook
+from sb3_reinforce.rollouts.cut import Cut
 from sb3_reinforce.rollouts.episodes import play_batch
 from sb3_reinforce.rollouts.plan import Plan
 from sb3_reinforce.scaling.running import sample_size
@@ -30,12 +31,20 @@ from sb3_reinforce.spaces.actions import clipping_report
 from sb3_reinforce.spaces.observations import refuse_non_finite
 
 
+def _timed_out(batch: Batch) -> np.ndarray:
+    """The episodes that a time limit cut."""
+    cut = np.fromiter(batch.final_observations, np.int64)
+    return cut[~batch.unfinished[cut]]
+
+
 class MonteCarloAlgorithm(PolicyGradientAlgorithm):
     rollout_buffer: MonteCarloRolloutBuffer  # type: ignore[assignment]
     group_size: int | None = None
     n_critic_epochs: int | None = None
     _normalizations: ClassVar[tuple[bool | str, ...]] = (True, False, "batch", "group")
     reward_to_go: bool
+    #: The last batch's ``Cut``, as plain data.
+    _cut: tuple[Any, ...] | None = None
     _attribute_names: ClassVar[dict[str, str]] = PolicyGradientAlgorithm._attribute_names | {"n_steps": "_n_steps"}
 
     def __init__(
@@ -62,10 +71,14 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
     def n_steps(self, value: int | None) -> None:
         self._n_steps = value
 
-    def _plan(self, default_steps: int | None = None) -> Plan:
+    def _plan(self) -> Plan:
+        settings = self._settings
+        return self._plan_with(settings.n_steps, bool(settings.whole_episodes))
+
+    def _plan_with(self, default_steps: int, whole_episodes: bool) -> Plan:
         arguments = self._n_steps, self.n_episodes, self.group_size, self._baseline, self.n_envs, self._run.ranks.count
         budget = self._run.total_episodes, self._run.total_episodes - self._episode_num
-        return Plan(*arguments, default_steps or self._settings.n_steps, *budget)
+        return Plan(*arguments, default_steps, whole_episodes, *budget)
 
     @override
     def _episode_multiple(self) -> int:
@@ -75,14 +88,14 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
     def collect_rollouts(  # type: ignore[override]
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: MonteCarloRolloutBuffer, n_rollout_steps: int | None
     ) -> bool:
-        """Fill the buffer with whole episodes, played under one set of weights. Returns False if a callback stopped it."""
+        """Fill the buffer with one batch, played under one set of weights. Returns False if a callback stopped it."""
         before, outcome = self.num_timesteps, FAILED
         try:
             outcome = FINISHED if self._collect(env, callback, rollout_buffer, n_rollout_steps) else STOPPED
         finally:
             if outcome != FINISHED:
                 rollout_buffer.reset()
-            n_episodes = len(rollout_buffer.get().groups) if outcome == FINISHED else 0
+            n_episodes = int(np.count_nonzero(~rollout_buffer.get().unfinished)) if outcome == FINISHED else 0
             self._run.batch_steps, n_episodes, finished = tally(
                 self._run.ranks, self.num_timesteps - before, n_episodes, outcome
             )
@@ -95,10 +108,15 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         if n_steps != plan.steps_per_env:
             plan = replace(plan, n_steps=n_steps)
         needed_reset, self._needs_reset = self._needs_reset, True
-        between_episodes = play_batch(interaction, buffer, plan, needed_reset, self.episode_step_limit, self.reward_hook)
-        if between_episodes is None:
+        if not plan.whole_episodes and self._cut is not None:
+            interaction.cut = Cut(*self._cut)
+        elif not self._last_episode_starts.all():  # type: ignore[union-attr]
+            needed_reset |= interaction.may_reset_early
+        in_order = play_batch(interaction, buffer, plan, needed_reset, self.episode_step_limit, self.reward_hook)
+        if in_order is None:
             return False
-        self._needs_reset = not between_episodes
+        self._cut = None if plan.whole_episodes else (*Cut.after(buffer.get(), interaction.learner.methods, self.n_envs),)
+        self._needs_reset = not in_order
         self._run.dropped_fraction = 1 - buffer.size() / (self.num_timesteps - before)
         callback.on_rollout_end()
         return True
@@ -129,20 +147,21 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         if self._run.measured_first:
             converted = measuring.measure_inputs(self, seen, may_convert)
         if self._may_bootstrap():
-            measuring.watch_time_limits(self, seen, [*batch.final_observations.values()][-N_LAST_READINGS:])
+            finals = [batch.final_observations[episode] for episode in _timed_out(batch)[-N_LAST_READINGS:]]
+            measuring.watch_time_limits(self, seen, finals)
         if self._scales_critic() and not (self._n_updates or statistics.returns.unit):
             self._start_critic(batch, converted)
 
     def _experience(self, batch: Batch) -> Experience:
         recurrent = self._learner.methods.recurrent
         sample = batch.sample(sample_size(len(batch), self._run.measured_first), recurrent)
-        return Experience(batch.in_chunks(recurrent), sample, len(batch), len(batch.groups))
+        return Experience(batch.in_chunks(recurrent), sample, len(batch), int(np.count_nonzero(batch.earlier_steps == 0)))
 
     def _start_critic(self, batch: Batch, converted: bool) -> None:
         self._note_deadline(batch)
-        trend = self.running_statistics.deadline.trend(batch.timesteps, self.gamma)
+        trend, next_trend = (self.running_statistics.deadline.trend(batch.timesteps + k, self.gamma) for k in (0, 1))
         carried = self.gamma * ~(batch.episode_ends & batch.per_step(self._ended(batch)))
-        rewards = batch.rewards + carried * np.roll(trend, -1) - trend
+        rewards = batch.rewards + carried * next_trend - trend
         measuring.start_critic(self, rewards, carried, self._run.seen.sample[0], converted)
 
     def _note_deadline(self, batch: Batch) -> None:
@@ -152,8 +171,8 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
 
     def _ended(self, batch: Batch) -> np.ndarray:
         """For each episode, whether nothing is taken to follow it."""
-        ended = np.ones(len(batch.groups), dtype=bool)
-        ended[[*batch.final_observations]] = not self._bootstraps()
+        ended = ~batch.unfinished
+        ended[_timed_out(batch)] = not self._bootstraps()
         return ended
 
     @override
@@ -167,8 +186,10 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
             measuring.follow_rewards(self, batch.rewards)
         if not self._run.measured_first:
             measuring.measure_inputs(self, self._run.seen)
-        self._run.report |= {"episodes_per_update": len(batch.episode_lengths), "dropped_fraction": self._run.dropped_fraction}
+        n_episodes = int(np.count_nonzero(~batch.unfinished))
+        self._run.report |= {"episodes_per_update": n_episodes, "dropped_fraction": self._run.dropped_fraction}
         self._run.report |= clipping_report(batch.storage.actions, self.policy)
+        measuring.log_rewards(self, batch.rewards)
         self._n_updates += 1
 
     def _errors(self, batch: Batch) -> np.ndarray:
@@ -237,7 +258,7 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         super()._check_arguments()
         self._baseline.check(self)
         check.refuse_values(vars(self), {"normalize_advantage": check.one_of(*self._normalizations).or_else(None)})
-        self._plan(default_steps=1).check(self.env, self.normalize_advantage == "group")
+        self._plan_with(default_steps=1, whole_episodes=True).check(self.env, self.normalize_advantage == "group")
 
     @override
     def _setup_model(self) -> None:
@@ -253,6 +274,11 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         self.rollout_buffer.max_bytes = self.buffer_memory_limit
         return super()._setup_learn(*args, **kwargs)
+
+    @override
+    def _on_env_reset(self) -> None:
+        super()._on_env_reset()
+        self._cut = None
 
     @classmethod
     @override

@@ -79,7 +79,6 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
     :param sde_sample_freq: Draw gSDE's noise anew every so many steps; -1 for each update.
     """
 
-    _endless: ClassVar[bool] = True
     _has_critic: ClassVar[bool] = True
     discount_gradient = False
 
@@ -276,8 +275,10 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
     @override
     def _after_update(self) -> None:
         rollout, self._run.rollout, statistics = self._run.rollout, None, self.running_statistics
-        if self.auto_scale and rollout and rollout.deltas:
-            rewards = np.concatenate(rollout.rewards)
+        if not (rollout and rollout.rewards):
+            return
+        measuring.log_rewards(self, rewards := np.concatenate(rollout.rewards))
+        if self.auto_scale and rollout.deltas:
             statistics.returns = statistics.returns.joined_by(mean_square(np.concatenate(rollout.deltas), rewards))
             measuring.follow_rewards(self, rewards, pace=len(rollout.rewards) / ROLLOUT_STEPS)
 

@@ -106,7 +106,7 @@ class REINFORCE(MonteCarloAlgorithm):
 
     @override
     def train(self) -> None:
-        """One update, from the batch of whole episodes in ``rollout_buffer``. An error inside it undoes all of it."""
+        """One update, from the batch in ``rollout_buffer``. An error inside it undoes all of it."""
         with self._one_update():
             batch = self.rollout_buffer.get()
             batch.returns = self.compute_returns(batch)
@@ -230,7 +230,7 @@ class REINFORCE(MonteCarloAlgorithm):
             self._run.report["sigma_narrowing"] = fall.max()
 
     def _has_stock_loss(self) -> bool:
-        return [getattr(getattr(self, name), "__func__", None) for name in STOCK_LOSS] == [*STOCK_LOSS.values()]
+        return check.are_stock(self, STOCK_LOSS)
 
     @override
     def _prepare(self, batch: Batch, may_convert: bool = True) -> None:
@@ -284,5 +284,4 @@ class REINFORCE(MonteCarloAlgorithm):
             )
 
 
-#: Taken now, since a user may replace them on the class itself.
-STOCK_LOSS = {name: vars(REINFORCE)[name] for name in ("policy_loss", "log_prob_and_entropy")}
+STOCK_LOSS = REINFORCE.policy_loss, REINFORCE.log_prob_and_entropy

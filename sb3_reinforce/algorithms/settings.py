@@ -40,6 +40,8 @@ class Facts(NamedTuple):
     n_ranks: int
     #: Whether the baseline is a critic of the reward to go that stays fixed over a batch.
     can_bootstrap: bool
+    #: Whether an argument or a subclass may rely on them.
+    expects_whole_episodes: bool
     #: Plain SGD is how the book's own updates are asked for.
     plain_sgd: bool
     #: That of the widest hidden layer; 0 if there is none.
@@ -58,6 +60,7 @@ class Settings:
     n_steps: int
     reward_learning_rate: float | Schedule | None = None
     gae_lambda: float | None = None
+    whole_episodes: bool | None = None
     normalize_advantage: bool | str | None = None
     #: See ``LocalNormalizer``.
     local_floor: float | None = None
@@ -107,6 +110,7 @@ def resolve(arguments: dict[str, Any], facts: Facts) -> Settings:
     shared |= {
         "n_steps": given("_n_steps", math.ceil(batch_steps / facts.n_envs)),
         "gae_lambda": gae_lambda,
+        "whole_episodes": bool(given("whole_episodes", gae_lambda == 1 or facts.expects_whole_episodes)),
         "normalize_advantage": normalize,
         # A walker must also learn from its stumbles, which a low floor all but ignores.
         "local_floor": (0.15 if facts.continuous_actions else 0.03) if normalize == "local" else None,

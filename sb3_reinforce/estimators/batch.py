@@ -1,4 +1,4 @@
-"""Whole episodes, laid end to end."""
+"""Episodes, or pieces of them, laid end to end."""
 
 import math
 from collections.abc import Iterator
@@ -34,6 +34,8 @@ class Samples:
     #: Standardised, and with any gamma^t.
     advantages: th.Tensor
     returns: th.Tensor
+    #: What an LSTM remembers at each of the ``episode_starts``, if some of them only begin a piece of an episode.
+    memories: th.Tensor | None = None
 
 
 @dataclass
@@ -41,6 +43,7 @@ class Batch:
     """The episodes of one update, env by env and in order of time. Arrays have one row per step unless stated.
 
     A ``Baseline`` may also read ``observations``, ``actions``, ``timesteps``, ``episode_starts`` and ``episode_ends``.
+    With ``whole_episodes=False`` an "episode" is the piece of one that lies in this batch; only ``timesteps`` count on.
     """
 
     #: Every stored step, in order of arrival, and the rows of it that make this batch. Images are never all copied.
@@ -51,12 +54,16 @@ class Batch:
     episode_lengths: np.ndarray
     episode_envs: np.ndarray
     groups: np.ndarray
-    #: The last observation of each episode that a time limit cut, by episode.
+    #: The last observation of each episode that a time limit or the batch's end cut, by episode.
     final_observations: dict[int, Observations]
     #: The constant divisor of the loss: ``n_envs * n_episodes`` or ``n_envs * n_steps``.
     nominal_size: int
     #: The numbers that go into and out of a network for one step.
     row_width: int
+    #: One per episode: its steps in earlier batches, whether it goes on in the next, and an LSTM's memory of those steps.
+    earlier_steps: np.ndarray
+    unfinished: np.ndarray
+    memories: np.ndarray | None = None
     #: The greedy policy's episodes, one for each group, if they were played.
     greedy: Batch | None = None
     #: Set by ``train``, in this order. ``values`` are the baseline's.
@@ -83,17 +90,27 @@ class Batch:
         return self.episode_lengths.cumsum() - self.episode_lengths
 
     @cached_property
-    def timesteps(self) -> np.ndarray:
-        """t, counted from 0 in each episode."""
+    def places(self) -> np.ndarray:
+        """Each row's distance from its episode's first row."""
         return np.arange(len(self)) - self.per_step(self.first_steps)
 
     @cached_property
+    def timesteps(self) -> np.ndarray:
+        """t, counted from 0 in each episode."""
+        return self.places + self.per_step(self.earlier_steps)
+
+    @cached_property
     def episode_starts(self) -> np.ndarray:
-        return self.timesteps == 0
+        return self.places == 0
 
     @property
     def episode_ends(self) -> np.ndarray:
         return np.roll(self.episode_starts, -1)
+
+    @property
+    def steps_so_far(self) -> np.ndarray:
+        """Each episode's, with those of earlier batches."""
+        return self.earlier_steps + self.episode_lengths
 
     @property
     def episode_scores(self) -> np.ndarray:
@@ -117,6 +134,8 @@ class Batch:
     def steps(self, rows: slice | np.ndarray) -> Steps:
         steps = self.storage.take(self.rows[rows])
         steps.episode_starts = self.episode_starts[rows]
+        if self.memories is not None:
+            steps.memories = self.memories[self.first_steps.searchsorted(np.arange(len(self))[rows][steps.episode_starts])]
         return steps
 
     @property
@@ -127,7 +146,7 @@ class Batch:
         """Consecutive runs of rows that cover the batch."""
         cuts = list(range(0, len(self), self.chunk_rows))
         if whole_episodes:
-            cuts = sorted({int(cut - self.timesteps[cut]) for cut in cuts})
+            cuts = sorted({int(cut - self.places[cut]) for cut in cuts})
         return [slice(start, stop) for start, stop in zip(cuts, [*cuts[1:], len(self)], strict=True)]
 
     def in_chunks(self, whole_episodes: bool) -> Iterator[Steps]:

@@ -91,7 +91,7 @@ class Critic:
         return self.statistics.deadline.trend(batch.timesteps, self.gamma)
 
     def tail_values(self, batch: Batch) -> np.ndarray:
-        """v(final observation) for each episode that a time limit cut, and 0 for the others."""
+        """v(final observation) for each episode that was cut, and 0 for the others."""
         tails = np.zeros(len(batch.episode_lengths))
         cut = list(batch.final_observations)
         size = 1 if self.recurrent else batch.chunk_rows
@@ -102,10 +102,10 @@ class Critic:
                 raise ValueError("An episode's final observation is NaN or infinite, so the update was not made. Fix the env.")
             if self.recurrent:
                 before = batch.steps(batch.episode(episodes[0]))
-                steps = Steps(stack([before.observations, steps.observations], np.concatenate))
+                steps = Steps(stack([before.observations, steps.observations], np.concatenate), memories=before.memories)
                 steps.episode_starts = np.arange(len(before.actions) + 1) == 0
             tails[episodes] = self.network.output(steps)[-len(episodes) :, 0]
-        return tails
+        return tails + batch.unfinished * self.statistics.deadline.trend(batch.steps_so_far, self.gamma)
 
     def fit(self, batch: Batch, returns: np.ndarray) -> None:
         if not (unit := self._take_unit(returns - getattr(batch, "values", 0), returns)):

@@ -120,5 +120,5 @@ class LocalNormalizer(RunningNormalizer):
         errors = batch.rewards + self.gamma * np.roll(values, -1) - values
         # An advantage sums the errors that follow a step. The same sum of those before it has the same spread.
         mirrored = discounted_history(errors, lengths, self.gamma * self.gae_lambda)
-        local = (1 - decay) * discounted_history(mirrored**2, lengths, decay) + usual * decay**batch.timesteps
+        local = (1 - decay) * discounted_history(mirrored**2, lengths, decay) + usual * decay**batch.places
         return np.sqrt(local + self.floor * usual)

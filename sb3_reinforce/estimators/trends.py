@@ -42,7 +42,9 @@ class Deadline:
 
     def joined_by(self, batch: Batch, ended: np.ndarray, ranks: Ranks) -> Self:
         """:param ended: For each episode, whether nothing is taken to follow it."""
-        lengths, ended = ranks.joined(np.stack([batch.episode_lengths, ended], axis=1)).T
+        lengths, ended = ranks.joined(np.stack([batch.steps_so_far, ended], axis=1)[~batch.unfinished]).T
+        if not len(lengths):
+            return self
         longest = max(int(lengths.max()), self.length)
         record = longest > self.length  # the episode that set it is no evidence for it
         n_episodes, n_met = len(lengths) - record, max(int(np.count_nonzero((lengths == longest) & ended)) - record, 0)

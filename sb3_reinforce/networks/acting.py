@@ -24,13 +24,15 @@ def _renew_sde_noise(policy: Any, envs: np.ndarray) -> None:
     distribution.exploration_matrices = th.where(renewed, distribution.exploration_matrices, old)
 
 
-def policy_actor(methods: PolicyMethods, greedy: bool, n_envs: int, sde_sample_freq: int) -> Actor:
+def policy_actor(
+    methods: PolicyMethods, greedy: bool, n_envs: int, sde_sample_freq: int, memories: np.ndarray | None
+) -> Actor:
     """An actor for one stretch of play, by the policy's own methods."""
-    policy, clock, memory = methods.policy, count(), None
+    policy, clock, states = methods.policy, count(), None
 
     @th.no_grad()
     def act(observations: Observations, starts: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
-        nonlocal memory
+        nonlocal states
         refuse_non_finite("observation", observations)  # torch would blame the distribution
         tick = next(clock)
         if getattr(policy, "use_sde", False):
@@ -38,7 +40,7 @@ def policy_actor(methods: PolicyMethods, greedy: bool, n_envs: int, sde_sample_f
                 policy.reset_noise(n_envs)
             elif starts.any():
                 _renew_sde_noise(policy, starts)
-        actions, memory = methods.act(Steps(observations, None, masks, starts), memory, greedy)
+        actions, states = methods.act(Steps(observations, None, masks, starts, memories), states, greedy)
         return actions
 
     return act

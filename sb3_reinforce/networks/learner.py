@@ -92,11 +92,11 @@ class Learner:
         """For ``player``. None where torch's generator is used."""
         return None if self.quick_actor is None else self.quick_actor.noise(rng, n_envs)
 
-    def player(self, noise: Iterator[np.ndarray] | None, greedy: bool, n_envs: int, sde_sample_freq: int) -> Actor:
-        """What chooses the actions for one stretch of play."""
+    def player(self, noise: Any, greedy: bool, n_envs: int, sde_sample_freq: int, memories: np.ndarray | None) -> Actor:
+        """What chooses the actions for one stretch of play. An LSTM starts from ``memories``, if they are given."""
         if self.quick_actor is None:
-            return self.with_threads(policy_actor(self.methods, greedy, n_envs, sde_sample_freq), n_envs)
-        return self.with_threads(self.quick_actor.for_play(None if greedy else noise), n_envs)
+            return self.with_threads(policy_actor(self.methods, greedy, n_envs, sde_sample_freq, memories), n_envs)
+        return self.with_threads(self.quick_actor.for_play(None if greedy else noise, memories), n_envs)
 
     def pull_gradient(self, pull: Callable[[np.ndarray], np.ndarray], steps: Steps, done: Any = None) -> np.ndarray | float:
         """The gradient, summed over ``steps``, that has the slope ``pull(means)`` at the actions' means.
@@ -140,8 +140,8 @@ class Learner:
 
     def samples(self, steps: Steps, advantages: np.ndarray, returns: np.ndarray) -> Samples:
         data = self.methods.to_torch(steps)
-        numbers = (th.as_tensor(part.astype(np.float32), device=self.methods.device) for part in (advantages, returns))
-        return Samples(data.observations, data.actions, data.action_masks, data.episode_starts, *numbers)
+        numbers: Any = (th.as_tensor(part.astype(np.float32), device=self.methods.device) for part in (advantages, returns))
+        return Samples(data.observations, data.actions, data.action_masks, data.episode_starts, *numbers, data.memories)
 
     def backpropagate(self, loss_of: Callable[[Samples], th.Tensor], chunks: Iterable[Samples]) -> float:
         """Leave the gradient of the chunks' summed loss in each weight's ``grad``, and return that loss."""

@@ -90,7 +90,8 @@ class Predictor:
         memory: Any = state and tuple(th.as_tensor(part, dtype=th.float32, device=self._methods.device) for part in state)
         starts = np.full(count_rows(rows), False if episode_start is None else episode_start, dtype=bool)
         if self._quick is None:
-            actions, memory = self._methods.act(Steps(rows, None, masks, starts), memory, deterministic)
+            memories = memory and th.stack(2 * memory).permute(2, 0, 1, 3)
+            actions, (memory, _) = self._methods.act(Steps(rows, None, masks, starts, memories), None, deterministic)
         else:
             output, memory = self._quick.output_with_memory(rows, memory, starts)
             actions = _choose(self._quick.form, output, masks, deterministic)

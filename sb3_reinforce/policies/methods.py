@@ -12,9 +12,8 @@ from stable_baselines3.common.distributions import CategoricalDistribution, Mult
 from stable_baselines3.common.torch_layers import NatureCNN
 from torch import nn
 
-from sb3_reinforce.extras import import_extra
 from sb3_reinforce.policies import catalogue
-from sb3_reinforce.policies.recurrence import over_episodes
+from sb3_reinforce.policies.recurrence import lstm_states, over_episodes
 from sb3_reinforce.spaces.observations import Nested, Observations, map_observations, refuse_outside
 from sb3_reinforce.spaces.steps import Steps
 
@@ -63,51 +62,60 @@ class PolicyMethods:
             return None if values is None else th.as_tensor(values, dtype=dtype, device=self.device)
 
         observations, starts = self.observation_tensors(steps.observations), tensor(steps.episode_starts, th.float32)
-        return Steps(observations, tensor(steps.actions), tensor(steps.action_masks), starts)
+        return Steps(observations, tensor(steps.actions), tensor(steps.action_masks), starts, tensor(steps.memories))
 
-    def act(self, steps: Steps, memory: Any, greedy: bool) -> tuple[np.ndarray, Any]:
-        """Flat actions for one step of each env, and a recurrent policy's next memory. The first ``memory`` is None."""
+    def act(self, steps: Steps, states: Any, greedy: bool) -> tuple[np.ndarray, Any]:
+        """Flat actions for one step of each env, and a recurrent policy's next ``states``. The first are None."""
         data = self.to_torch(steps)
         options = {"deterministic": True} if greedy else {}
+        if self.recurrent and states is None:
+            states = lstm_states(self._memories(data, len(data.episode_starts)))
         with th.no_grad():
             if self._by_distribution(data):
-                distribution, memory = self.distribution(data, memory or self._no_memory(len(data.episode_starts)))
+                distribution, states = self.distribution(data, states)
                 actions = distribution.get_actions(**options)
             elif self.recurrent:
-                memory = memory or self._no_memories(len(data.episode_starts))
-                actions, _, _, memory = self._forward(data.observations, memory, data.episode_starts, **options)
+                actions, _, _, states = self._forward(data.observations, states, data.episode_starts, **options)
             else:
                 actions = self._forward(data.observations, **options, **self._mask_argument(data))[0]
         flat = actions.cpu().numpy().reshape(len(actions), -1)
-        return (flat[:, 0] if isinstance(self.policy.action_space, spaces.Discrete) else flat), memory
+        return (flat[:, 0] if isinstance(self.policy.action_space, spaces.Discrete) else flat), states
 
-    def distribution(self, data: Steps, memory: Any = None) -> tuple[Any, Any]:
-        """The masked action distribution, and a recurrent actor's next memory."""
+    @th.no_grad()
+    def memories_after(self, steps: Steps) -> np.ndarray:
+        """Those of a recurrent policy once it has seen episodes that are all of one length."""
+        data = self.to_torch(steps)
+        states = lstm_states(self._memories(data, int(steps.episode_starts.sum())))
+        states = self._forward(data.observations, states, 0 * data.episode_starts, deterministic=True)[-1]
+        return th.stack([*states.pi, *states.vf]).permute(2, 0, 1, 3).cpu().numpy()
+
+    def distribution(self, data: Steps, states: Any = None) -> tuple[Any, Any]:
+        """The masked action distribution, and a recurrent policy's states, of which the actor's have moved on."""
         if self.recurrent:
-            distribution, memory = self.policy.get_distribution(data.observations, memory, data.episode_starts)
+            distribution, memory = self.policy.get_distribution(data.observations, states.pi, data.episode_starts)
+            states = states._replace(pi=memory)
         elif self.stock:
             distribution = self.policy.get_distribution(self._quickest_order(data.observations))
         else:
             return self.policy.get_distribution(data.observations, **self._mask_argument(data)), None
         # sb3-contrib's recurrent policies take no masks, and its maskable ones let an illegal logit above 1e8 through.
-        return (distribution if data.action_masks is None else _masked(distribution, data.action_masks)), memory
+        return (distribution if data.action_masks is None else _masked(distribution, data.action_masks)), states
 
     def _quickest_order(self, observations: Any) -> Any:
         return observations.contiguous(memory_format=th.channels_last) if self._channels_last else observations
 
     def log_prob_and_entropy(self, data: Steps) -> tuple[th.Tensor, th.Tensor]:
         if not self.recurrent:
-            return self._evaluate(data, 0)
-        both = over_episodes(lambda padded, count: th.stack(self._evaluate(padded, count), dim=1), data)
+            return self._evaluate(data, None)
+        both = self._by_row(lambda padded, states: th.stack(self._evaluate(padded, states), dim=1), data)
         return both[:, 0], both[:, 1]
 
-    def _evaluate(self, data: Steps, n_episodes: int) -> tuple[th.Tensor, th.Tensor]:
+    def _evaluate(self, data: Steps, states: Any) -> tuple[th.Tensor, th.Tensor]:
         if self._by_distribution(data):
-            distribution, _ = self.distribution(data, self._no_memory(n_episodes))
+            distribution, _ = self.distribution(data, states)
             log_prob, entropy = distribution.log_prob(data.actions), distribution.entropy()
         elif self.recurrent:
-            memory = self._no_memories(n_episodes)
-            _, log_prob, entropy = self.policy.evaluate_actions(data.observations, data.actions, memory, data.episode_starts)
+            _, log_prob, entropy = self.policy.evaluate_actions(data.observations, data.actions, states, data.episode_starts)
         else:
             _, log_prob, entropy = self.policy.evaluate_actions(data.observations, data.actions, **self._mask_argument(data))
         # A column would broadcast against the advantages. Without a formula for the entropy, A2C estimates it so too.
@@ -115,18 +123,18 @@ class PolicyMethods:
 
     def probabilities(self, data: Steps) -> th.Tensor:
         """pi(a | s) for every ``Discrete`` action."""
-        return self._by_row(lambda rows, count: self.distribution(rows, self._no_memory(count))[0].distribution.probs, data)
+        return self._by_row(lambda rows, states: self.distribution(rows, states)[0].distribution.probs, data)
 
     def means(self, data: Steps) -> th.Tensor:
         """Those of a ``Box``'s actions."""
-        return self._by_row(lambda rows, count: self.distribution(rows, self._no_memory(count))[0].distribution.mean, data)
+        return self._by_row(lambda rows, states: self.distribution(rows, states)[0].distribution.mean, data)
 
     def values(self, data: Steps) -> th.Tensor:
         """v(s) as a column; with a ``q_net``, q(s, a) for every action."""
         return self._by_row(self._values, data)
 
-    def _values(self, data: Steps, n_episodes: int) -> th.Tensor:
-        arguments = (self._no_memory(n_episodes), data.episode_starts) if self.recurrent else ()
+    def _values(self, data: Steps, states: Any) -> th.Tensor:
+        arguments = (states.vf, data.episode_starts) if self.recurrent else ()
         if self.q_net is None:
             return self.policy.predict_values(self._quickest_order(data.observations), *arguments).reshape(-1, 1)
         latents = []
@@ -134,8 +142,10 @@ class PolicyMethods:
             self.policy.predict_values(data.observations, *arguments)
         return self.q_net(latents[0])
 
-    def _by_row(self, method: Callable[[Steps, int], th.Tensor], data: Steps) -> th.Tensor:
-        return over_episodes(method, data) if self.recurrent else method(data, 0)
+    def _by_row(self, method: Callable[[Steps, Any], th.Tensor], data: Steps) -> th.Tensor:
+        if not self.recurrent:
+            return method(data, None)
+        return over_episodes(method, data, self._memories(data, int(data.episode_starts.sum())))
 
     def _by_distribution(self, data: Steps) -> bool:
         return self.stock or (self.recurrent and data.action_masks is not None)
@@ -143,17 +153,9 @@ class PolicyMethods:
     def _mask_argument(self, data: Steps) -> dict[str, th.Tensor]:
         return {} if data.action_masks is None else {"action_masks": data.action_masks}
 
-    def _no_memory(self, n_episodes: int) -> Any:
-        if not self.recurrent:
-            return None
+    def _memories(self, data: Steps, n_episodes: int) -> th.Tensor:
         n_layers, _, width = self.policy.lstm_hidden_state_shape
-        return (th.zeros(n_layers, n_episodes, width, device=self.device),) * 2
-
-    def _no_memories(self, n_episodes: int) -> Any:
-        """The actor's and the critic's."""
-        return import_extra("sb3_contrib.common.recurrent.type_aliases", "contrib").RNNStates(
-            self._no_memory(n_episodes), self._no_memory(n_episodes)
-        )
+        return th.zeros(n_episodes, 4, n_layers, width, device=self.device) if data.memories is None else data.memories
 
     @contextmanager
     def differentiating(self) -> Iterator[None]:

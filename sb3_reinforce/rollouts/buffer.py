@@ -1,4 +1,4 @@
-"""Storage for whole episodes of any length."""
+"""Storage for episodes of any length."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,11 +11,13 @@ from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import BaseBuffer
 
 from sb3_reinforce.estimators.batch import Batch
+from sb3_reinforce.rollouts.cut import Cut
 from sb3_reinforce.spaces.observations import Observations, all_finite, parts_of, refuse_non_finite, stack, take
 from sb3_reinforce.spaces.steps import Steps
 
 NEVER_ENDS = (
-    "If the env never ends, wrap it in gymnasium.wrappers.TimeLimit, or use AverageRewardActorCritic, which needs no episodes."
+    "If the env never ends, use BaselineREINFORCE with whole_episodes=False, or AverageRewardActorCritic, "
+    "or wrap the env in gymnasium.wrappers.TimeLimit."
 )
 # Steps wait in a list, and are packed this many at a time, or sooner if they are large.
 PACK_STEPS = 1024
@@ -57,7 +59,7 @@ def _joined(vectors: tuple[Any, ...], dtype: Any) -> np.ndarray:
 
 
 class MonteCarloRolloutBuffer(BaseBuffer):
-    """Whole, variable-length episodes from any number of envs. Dropped steps are not stored.
+    """Variable-length episodes from any number of envs. Dropped steps are not stored.
 
     Once a rollout has ended, ``get()`` gives the ``Batch``. ``observations``, ``actions``, ``rewards`` and
     ``episode_starts`` are shortcuts to its arrays, with one row per step; edits to ``rewards`` reach the update.
@@ -158,37 +160,47 @@ class MonteCarloRolloutBuffer(BaseBuffer):
             self._columns[name].extend(values)
         self.pos += len(rows)
 
-    def finish(self, nominal_size: int, grouped: bool, reward_hook: RewardHook | None) -> None:
-        """Arrange the stored steps into episodes."""
+    def finish(self, nominal_size: int, grouped: bool, reward_hook: RewardHook | None, cut: Cut, last: Observations) -> None:
+        """Arrange the stored steps into episodes.
+
+        :param cut: Where each env stood when the batch began.
+        :param last: What each sees now.
+        """
         self.pack()
         stored = {key: column.array() for key, column in self._observations.items()}
         actions, masks, rewards, dones, envs = (column.array() if column.data else None for column in self._columns.values())
         assert rewards is not None and dones is not None and envs is not None
         storage = Steps(stored.get(None, stored), actions, masks)
         order = envs.argsort(kind="stable")
-        last_steps = dones[order].nonzero()[0]
-        lengths = last_steps - np.concatenate(([-1], last_steps[:-1]))
-        episode_envs = envs[order[last_steps]]
-        arrivals = dones.nonzero()[0].searchsorted(order[last_steps])
+        last_steps = (dones[order] | (np.diff(envs[order], append=-1) != 0)).nonzero()[0]
+        lengths, episode_envs, unfinished = np.diff(last_steps, prepend=-1), envs[order[last_steps]], ~dones[order[last_steps]]
+        earlier_steps = cut.timesteps[episode_envs] * (np.diff(episode_envs, prepend=-1) != 0)
+        # Each episode's place in the order in which they ended. Those that have not share one more entry.
+        arrivals = np.where(unfinished, len(self._infos), dones.nonzero()[0].searchsorted(order[last_steps]))
+        last_infos, greedy = [*self._infos, None], np.array([*self._greedy, False])[arrivals]
         groups = np.array(self._groups)[arrivals] * self.n_envs + episode_envs if grouped else np.zeros_like(lengths)
 
         def batch_of(chosen: np.ndarray) -> Batch:
             rows = order[chosen.repeat(lengths)]
-            infos = [self._infos[arrival] for arrival in arrivals[chosen].tolist()]
+            infos = [last_infos[arrival] for arrival in arrivals[chosen].tolist()]
             finals = {
                 episode: info["terminal_observation"]
                 for episode, info in enumerate(infos)
                 if info and info.get("TimeLimit.truncated") and "terminal_observation" in info
             }
-            episodes = (lengths[chosen], episode_envs[chosen], groups[chosen])
-            batch = Batch(storage, rows, rewards[rows].astype(np.float64), *episodes, finals, nominal_size, self._row_width)
+            episodes = (lengths[chosen], episode_envs[chosen], groups[chosen], finals)
+            cuts = earlier_steps[chosen], unfinished[chosen]
+            batch = Batch(storage, rows, rewards[rows].astype(np.float64), *episodes, nominal_size, self._row_width, *cuts)
             if reward_hook is not None:
                 _rewrite_rewards(batch, infos, reward_hook)
             return batch
 
-        greedy = np.array(self._greedy)[arrivals]
         batch = batch_of(~greedy)
         batch.greedy = batch_of(greedy) if any(self._greedy) else None
+        going_on = zip(unfinished.nonzero()[0].tolist(), episode_envs[unfinished].tolist(), strict=True)
+        batch.final_observations |= {episode: take(last, env) for episode, env in going_on}
+        if cut.memories is not None:
+            batch.memories = cut.memories[episode_envs] * (earlier_steps > 0)[:, None, None, None]
         self._batch, self.buffer_size, self.full = batch, self.pos, True
 
     def get(self) -> Batch:

@@ -34,8 +34,8 @@ class CallbackLocals(dict[str, Any]):
 class LastDecision:
     """The step just taken and, for a recurrent policy, the episodes that led to it."""
 
-    def __init__(self, methods: PolicyMethods, n_envs: int) -> None:
-        self._methods = methods
+    def __init__(self, methods: PolicyMethods, n_envs: int, memories: np.ndarray | None) -> None:
+        self._methods, self._memories = methods, memories
         self._history: list[Steps] = []
         self._lengths = np.zeros(n_envs, dtype=np.int64)
 
@@ -54,6 +54,8 @@ class LastDecision:
         for env, length in enumerate(self._lengths):
             episode = Steps.joined([steps.take([env]) for steps in self._history[-length:]])
             episode.episode_starts = np.arange(length) == 0
+            if self._memories is not None and not self._history[-length].episode_starts[env]:
+                episode.memories = self._memories[[env]]
             rows.append(method(self._methods.to_torch(episode))[-1])
         return th.stack(rows)
 

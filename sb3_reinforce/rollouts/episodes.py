@@ -1,4 +1,4 @@
-"""The whole-episode collection loop."""
+"""The one loop that collects a batch, of whole episodes or of a fixed length."""
 
 import warnings
 from typing import Any
@@ -22,7 +22,7 @@ def play_batch(
     step_limit: int,
     reward_hook: RewardHook | None,
 ) -> bool | None:
-    """Fill the buffer with one batch. Returns whether every env was left between episodes; None if the callback said stop."""
+    """Fill the buffer with one batch. Returns whether the envs can play on without a reset; None if told to stop."""
     for _ in range(MAX_DISTURBANCES):
         buffer.reset()
         starts: dict[int, Any] = {}
@@ -32,14 +32,14 @@ def play_batch(
                 interaction.reset(quota.seed)
             if quota.seed is not None:
                 _check_start(interaction, starts, quota.group, plan)
-            between_episodes = _play_round(interaction, buffer, quota, step_limit, reward_hook, finished)
-            if between_episodes is None:
+            in_order = _play_round(interaction, buffer, quota, step_limit, reward_hook, finished)
+            if in_order is None:
                 break
         else:
-            buffer.finish(plan.nominal_size, plan.shares_starts, reward_hook)
+            buffer.finish(plan.nominal_size, plan.shares_starts, reward_hook, interaction.cut, interaction.model._last_obs)
             # They ended in order of length, and the log keeps only the last hundred.
             interaction.record_episodes([finished[index] for index in np.random.default_rng(0).permutation(len(finished))])
-            return between_episodes
+            return in_order
         if not interaction.disturbed:
             return None
         needs_reset = True  # all of the batch is played again: keeping the episodes that had ended would favour short ones
@@ -72,7 +72,7 @@ def _play_round(
     reward_hook: RewardHook | None,
     finished: list[dict[str, Any]],
 ) -> bool | None:
-    """Returns whether every env was left between episodes, or None if the callback stopped the round.
+    """Returns whether the envs can play on without a reset, or None if the callback stopped the round.
 
     Whether an episode counts is settled before its first step: keeping those that happen to finish would favour short
     ones. So an env that has met its quota waits for the others, and any steps that it must make meanwhile are dropped.
@@ -82,12 +82,12 @@ def _play_round(
     n_envs = buffer.n_envs
     n_begun = n_active = int(min(n_envs, quota.allowance))
     # An env that could not be reset must first finish an episode that does not count.
-    late = ~interaction.model._last_episode_starts & (np.arange(n_envs) < n_active)
+    late = ~interaction.model._last_episode_starts & (np.arange(n_envs) < n_active) & (quota.cut == np.inf)
     active, any_late = ~late & (np.arange(n_envs) < n_active), bool(late.any())
     episodes = [0] * n_envs
     #: The steps in each env's finished episodes, and those that it spent resetting.
     made, rested = [0] * n_envs, np.zeros(n_envs, dtype=np.int64)
-    deadline = step_limit
+    deadline = step_limit if quota.cut == np.inf else np.inf
     add = buffer.add
     transitions = interaction.transitions(quota.greedy)
     if n_active < n_envs:
@@ -121,6 +121,8 @@ def _play_round(
         if any_late and (arrived := late & dones).any():
             active, late = active | arrived, late & ~dones
             rested[arrived] = clock
+        if clock >= quota.cut and rested.min() < clock:  # resets alone make no batch
+            return True
         if clock >= deadline:
             longest = int((clock - rested - made)[active | late].max())
             deadline = clock + step_limit - longest

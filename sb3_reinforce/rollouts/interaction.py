@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_nor
 
 from sb3_reinforce.networks import Learner
 from sb3_reinforce.rollouts.callback_locals import LastDecision
+from sb3_reinforce.rollouts.cut import Cut
 from sb3_reinforce.rollouts.stepping import make_stepper
 from sb3_reinforce.rollouts.vector_env import GymVectorAdapter
 from sb3_reinforce.spaces.actions import action_translator
@@ -61,6 +62,8 @@ class Interaction:
         self._noise: Iterator[np.ndarray] | None = None
         #: Set when a callback has reset the env, as evaluating in it does. The episodes under way are then lost.
         self.disturbed = False
+        #: Where the envs stand in their episodes before the first step.
+        self.cut = Cut.between_episodes(env.num_envs)
         #: The envs whose actions matter; None while that is all of them.
         self._playing: np.ndarray | None = None
         self.listening = type(callback) is not ConvertCallback or callback.callback is not None
@@ -71,6 +74,7 @@ class Interaction:
         self.model._last_obs = self.env.reset()
         self.model._run.last_reset, self.disturbed = reset_mark(self.env), False
         self.model._last_episode_starts = np.ones(self.env.num_envs, dtype=bool)
+        self.cut = Cut.between_episodes(self.env.num_envs)
 
     def wait(self, envs: list[int]) -> None:
         """The ``transitions`` under way need no more steps from these envs."""
@@ -111,12 +115,12 @@ class Interaction:
         model, env, callback, methods = self.model, self.env, self.callback, self.learner.methods
         n_envs = env.num_envs
         self._noise = self._noise or self.learner.noise(self.rng, n_envs)
-        act = self.learner.player(self._noise, greedy, n_envs, self.sde_sample_freq)
+        act = self.learner.player(self._noise, greedy, n_envs, self.sde_sample_freq, self.cut.memories)
         translate, step = action_translator(methods.policy), self.stepper.step
         check_masks = mask_checker(env.action_space) if self.masked else None
         adapter = env.unwrapped if isinstance(env.unwrapped, GymVectorAdapter) else None
         listening = self.listening
-        decision = LastDecision(methods, n_envs)
+        decision = LastDecision(methods, n_envs, self.cut.memories)
         observations = map_observations(np.array, model._last_obs)
         starts: Any = model._last_episode_starts
         idle = masks = None

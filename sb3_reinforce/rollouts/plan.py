@@ -17,12 +17,14 @@ UPDATES_PER_EPISODE_BUDGET = 200
 
 @dataclass(frozen=True)
 class Round:
-    """Each env starts episodes until it has met either quota, and always finishes the one it is in."""
+    """Each env starts episodes until it has met either quota, and finishes the one it is in unless there is a cut."""
 
     n_steps: float = math.inf
     n_episodes: float = math.inf
     #: The episodes that may start over all envs.
     allowance: float = math.inf
+    #: All envs stop after this many steps, wherever they are.
+    cut: float = math.inf
     #: If given, the envs are first reset with this seed.
     seed: int | None = None
     group: int = 0
@@ -39,6 +41,7 @@ class Plan:
     n_ranks: int
     #: For each env, if neither ``n_steps`` nor ``n_episodes`` is given.
     default_steps: int
+    whole_episodes: bool
     #: A budget of episodes over all ranks, and what is left of it.
     total_episodes: float = math.inf
     episodes_left: float = math.inf
@@ -74,6 +77,8 @@ class Plan:
         return self.n_envs * (self.steps_per_env or self._episodes_this_time)
 
     def rounds(self, rng: np.random.Generator) -> list[Round]:
+        if self.steps_per_env and not self.whole_episodes:
+            return [Round(cut=self.steps_per_env)]
         if self.steps_per_env:
             n_envs = self.n_envs * self.n_ranks
             n_episodes = math.inf if self.n_steps else max(1, self.total_episodes / (UPDATES_PER_EPISODE_BUDGET * n_envs))

@@ -1,6 +1,6 @@
 """Which envs are accepted, and how they become a ``VecEnv``."""
 
-from typing import Any, override
+from typing import Any
 
 from gymnasium.vector import VectorEnv
 from stable_baselines3.common.env_util import is_wrapped
@@ -11,32 +11,6 @@ from stable_baselines3.common.vec_env.patch_gym import _patch_env
 from sb3_reinforce.rewards import LenientMonitor, make_monitors_lenient
 from sb3_reinforce.rollouts.vector_env import GymVectorAdapter
 from sb3_reinforce.spaces.support import check_spaces
-
-
-class _Tally:
-    """Stands in for a list of which only the sum and the length are used."""
-
-    total, count = 0.0, 0
-
-    def append(self, value: float) -> None:
-        self.total += value
-        self.count += 1
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __iter__(self) -> Any:
-        yield self.total
-
-
-class EndlessMonitor(LenientMonitor):
-    """``Monitor`` lists an episode's rewards, which would grow for ever on a task that never ends."""
-
-    @override
-    def reset(self, **kwargs: Any) -> Any:
-        result = super().reset(**kwargs)
-        self.rewards = _Tally()  # type: ignore[assignment]
-        return result
 
 
 class _Bridged:
@@ -75,7 +49,7 @@ def _prepare_vec_env(env: Any) -> None:
             make_monitors_lenient(one)
 
 
-def prepare_env(env: Any, endless: bool) -> Any:
+def prepare_env(env: Any) -> Any:
     """Check an env and adapt it, as far as SB3's own wrapping does not."""
     if isinstance(env, VectorEnv):
         env = GymVectorAdapter(env)
@@ -85,6 +59,6 @@ def prepare_env(env: Any, endless: bool) -> Any:
         env = _patch_env(env)
         make_monitors_lenient(env)
         if not is_wrapped(env, Monitor):
-            env = EndlessMonitor(env) if endless else LenientMonitor(env)
+            env = LenientMonitor(env)
     check_spaces(env.observation_space, env.action_space)
     return env

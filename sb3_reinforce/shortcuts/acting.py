@@ -10,6 +10,7 @@ from torch import nn
 
 from sb3_reinforce.policies.features import extract
 from sb3_reinforce.policies.methods import PolicyMethods
+from sb3_reinforce.policies.recurrence import lstm_states
 from sb3_reinforce.shortcuts import stock
 from sb3_reinforce.shortcuts.closed_forms import Categorical, ClosedForm, apply_masks
 from sb3_reinforce.spaces.observations import Observations
@@ -60,10 +61,11 @@ class QuickActor:
         shape = max(1, NOISE_BLOCK_VALUES // (n_envs * self.form.size)), n_envs
         return chain.from_iterable(self.form.noise(rng, shape) for _ in repeat(None))
 
-    def for_play(self, noise: Iterator[np.ndarray] | None) -> Callable[..., np.ndarray]:
+    def for_play(self, noise: Iterator[np.ndarray] | None, memories: np.ndarray | None = None) -> Callable[..., np.ndarray]:
         """See ``networks.acting.Actor``. Without ``noise`` it is greedy."""
         draw = (repeat(None) if noise is None else noise).__next__
-        choose, output_of, memory = self.form.choose, self.output, None
+        choose, output_of = self.form.choose, self.output
+        memory = None if memories is None else lstm_states(th.as_tensor(memories, device=self._methods.device)).pi
 
         def act(observations: Observations, starts: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
             output = output_of(observations)

@@ -18,6 +18,8 @@ class Steps[Array = Any]:
     actions: Any = None
     action_masks: Any = None
     episode_starts: Any = None
+    #: An LSTM's at each of those starts, for pieces of episodes that began earlier. See ``policies.recurrence``.
+    memories: Any = None
 
     def take(self, rows: Any) -> Steps:
         actions, masks = self.actions, self.action_masks
