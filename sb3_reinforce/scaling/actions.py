@@ -11,6 +11,8 @@ from sb3_reinforce.ranks import Ranks
 #: Each sigma starts at a share of its half-range. The noise of many actions adds up, so they divide this total among them,
 #: within these limits.
 TOTAL_SIGMA, SIGMA_LIMITS = 2.4, (0.3, 0.6)
+#: A step of the hidden layers moves the means as if the last layer's weights were at most this many sigmas.
+MAX_GAIN = 5
 #: A mean may lie this many sigmas beyond a bound. Further out, it is pulled back this hard for each sigma more.
 FREE_EXCESS, PULL = 0.25, 0.2
 #: Noise plainly spoils the actions where its size explains this share of the advantages' variance, give or take 4 sigma.
@@ -38,6 +40,12 @@ class ActionScale:
     def mean_units(self) -> np.ndarray:
         """Half-ranges at first. They fall with sigma, so that the means can become as exact as the task needs."""
         return self._half_range * np.minimum(self._sigmas() / initial_sigmas(self._half_range), 1)
+
+    def hidden_unit(self, last_weight: th.Tensor) -> float:
+        """Below 1 where the last layer would magnify a hidden layer's usual step into many sigmas."""
+        sigmas = self._sigmas()
+        gain = float(np.max(last_weight.detach().norm(dim=1).cpu().float().numpy()[: len(sigmas)] / sigmas))
+        return MAX_GAIN / max(gain, MAX_GAIN)
 
     def pull(self) -> Callable[[np.ndarray], np.ndarray]:
         """What gives the slope that draws means back to their bounds. Far beyond one, all actions look alike."""
