@@ -1,6 +1,8 @@
 """``natural_gradient=True`` on the 18 proprioceptive tasks of DeepMind Control that the DreamerV3 paper reports."""
 
 import envpool
+import numpy as np
+from gymnasium import spaces
 from gymnasium.vector import VectorWrapper
 
 #: The defaults were tuned on the first of these.
@@ -17,26 +19,31 @@ HALVES = {
 EPISODE_STEPS, EVALUATION_EPISODES = 500, 10
 
 
-class HoldActions(VectorWrapper):
-    """Each action lasts for two frames, as in that paper. All episodes have the same even number of frames."""
+class AsInThePaper(VectorWrapper):
+    """Each action lasts for two frames, and the readings are one vector. All episodes have 1,000 frames."""
 
     resetting = False
 
+    def __init__(self, env):
+        super().__init__(env)
+        self.single_observation_space = spaces.Box(-np.inf, np.inf, (spaces.flatdim(env.single_observation_space),))
+
+    def flattened(self, observations):
+        return np.column_stack([*observations.values()]).astype(np.float32)
+
     def reset(self, **kwargs):
         self.resetting = False
-        return self.env.reset()
+        return self.flattened(self.env.reset()[0]), {}
 
     def step(self, actions):
-        result = self.env.step(actions)
-        if not self.resetting:
-            observations, rewards, *rest = self.env.step(actions)
-            result = observations, result[1] + rewards, *rest
-        self.resetting = result[3].any()
-        return result
+        earlier = 0 if self.resetting else self.env.step(actions)[1]
+        observations, rewards, terminated, truncated, _ = self.env.step(actions)
+        self.resetting = truncated.any()
+        return self.flattened(observations), earlier + rewards, terminated, truncated, {}
 
 
 def make_env(task, n_envs, seed):
-    return HoldActions(envpool.make_gymnasium(f"{task}-v1", num_envs=n_envs, seed=1000 * seed, num_threads=1))
+    return AsInThePaper(envpool.make_gymnasium(f"{task}-v1", num_envs=n_envs, seed=1000 * seed, num_threads=1))
 
 
 def score_of(model, task):

@@ -153,7 +153,7 @@ def test_after_a_stop_in_mid_episode_no_half_episode_is_trained_on(algorithm, ca
 def test_an_env_that_never_ends_is_refused(algorithm):
     model = quick(algorithm, env=wander(2, end_chance=0, limit=np.inf), episode_step_limit=50)
     before = weights(model)
-    with pytest.raises(ValueError, match=r"episode_step_limit=50 .*TimeLimit.*AverageRewardActorCritic"):
+    with pytest.raises(ValueError, match=r"episode_step_limit=50 .*whole_episodes=False.*AverageRewardActorCritic.*TimeLimit"):
         model.learn(10)
     assert model.num_timesteps == 100
     np.testing.assert_array_equal(weights(model), before)

@@ -19,7 +19,7 @@ USUAL_SQUARE = 4.0
 
 
 def divisors(rewards, values, lengths, gamma=0.9, gae_lambda=0.8):
-    batch = Batch(None, np.arange(len(rewards)), rewards, lengths, None, None, {}, 1, 1)
+    batch = Batch(None, np.arange(len(rewards)), rewards, lengths, None, None, {}, 1, 1, None, None)
     batch.values = values
     normalizer = LocalNormalizer(
         Statistics(returns=ReturnScale().joined_by(USUAL_SQUARE)), Ranks(), gamma, gae_lambda, floor=0.15
@@ -81,7 +81,7 @@ def test_the_advantages_are_the_same_in_any_unit_of_reward():
 
 
 def test_a_reward_after_a_long_time_of_almost_none_is_learned_from():
-    batch = Batch(None, np.arange(2), np.zeros(2), np.array([2]), None, None, {}, 1, 1)
+    batch = Batch(None, np.arange(2), np.zeros(2), np.array([2]), None, None, {}, 1, 1, None, None)
     batch.returns, normalizer = np.zeros(2), LocalNormalizer(Statistics(), Ranks(), 0.9, 0.8, floor=0.03)
     for size in [1.0] * 10 + [1e-30] * 500:
         normalizer.update(np.full(2, size), batch)

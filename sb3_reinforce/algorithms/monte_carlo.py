@@ -110,7 +110,7 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         needed_reset, self._needs_reset = self._needs_reset, True
         if not plan.whole_episodes and self._cut is not None:
             interaction.cut = Cut(*self._cut)
-        elif not self._last_episode_starts.all():  # type: ignore[union-attr]
+        elif not np.all(self._last_episode_starts):
             needed_reset |= interaction.may_reset_early
         in_order = play_batch(interaction, buffer, plan, needed_reset, self.episode_step_limit, self.reward_hook)
         if in_order is None:

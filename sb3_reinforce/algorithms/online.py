@@ -304,6 +304,7 @@ class OnlineAlgorithm(PolicyGradientAlgorithm):
     @override
     def _check_arguments(self) -> None:
         super()._check_arguments()
+        check.refuse_values(vars(self), {"n_steps": check.COUNT})
         check.refuse_if(
             self.n_steps > 1 and (self.actor_lambda or self.critic_lambda),
             "n-step returns and traces are two ways to do one job. Delete n_steps, or actor_lambda and critic_lambda.",

@@ -13,8 +13,8 @@ import numpy as np
 
 from sb3_reinforce.scaling.running import RunningMean
 
-#: An update takes at most this many times the usual norm, which decays at this rate.
-LIMIT, DECAY = 2, 0.9
+#: An update takes at most this many times the usual norm. That decays quickly, since gradients grow as episodes lengthen.
+LIMIT, DECAY = 2, 0.5
 #: What would not be used up in this many updates is dropped, so that one freak reward cannot steer a whole run.
 MAX_UPDATES = 10
 
