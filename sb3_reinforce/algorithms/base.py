@@ -373,7 +373,6 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
         if progress_bar and not self._run.ranks.index:
             callback = with_progress_bar(callback)
         self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
-        self._run.first_progress = self._current_progress_remaining
         iteration, rollout_buffer = 0, getattr(self, "rollout_buffer", None)
         shared = CallbackLocals(locals(), n_rollout_steps=self.n_steps, env=self.env)
         self._run.is_learning, threads = True, thread_counts()

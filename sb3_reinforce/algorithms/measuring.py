@@ -9,6 +9,8 @@ from sb3_reinforce.scaling.scaling import Experience
 from sb3_reinforce.spaces.observations import Observations, readable_parts, readings, stack
 from sb3_reinforce.spaces.steps import Steps
 
+HOPEFUL_QUANTILE = 0.95
+
 
 def measure_inputs(model: Any, seen: Experience, may_convert: bool = True) -> bool:
     """Returns whether the policy was new, and has now been converted to the env's units."""
@@ -38,6 +40,8 @@ def start_critic(model: Any, rewards: np.ndarray, carried: np.ndarray, sample: S
     miss = abs(ranks.mean_of(learner.critic.output(sample)) - level) - abs(level) / 2
     seems_trained = square and miss * np.mean(1 - carried) < square**0.5
     if converted or (model.critic_learning_rate and not seems_trained):
+        if model.gae_lambda < 1 and square and np.ptp(rewards):  # its values steer the policy, so let unmet states look good
+            level = steady_value(np.full_like(rewards, max(np.quantile(rewards, HOPEFUL_QUANTILE), rewards.mean())), carried)
         learner.scaling.level_critic(level)
     return square
 

@@ -27,6 +27,8 @@ def migrated(saved: dict[str, Any]) -> dict[str, Any]:
     if saved["format_version"] < 3:
         if "ActorCritic" in saved["algorithm"] and saved["auto_scale"]:  # which clipped without saying so
             saved = saved | {"max_grad_norm": saved["max_grad_norm"] or ONLINE_MAX_GRAD_NORM}
+        if saved["algorithm"] == "BaselineREINFORCE":
+            saved = {"whole_episodes": True} | saved
         saved = saved | {"running_statistics": _statistics(saved.get("running_statistics", {}), saved)}
     return saved
 

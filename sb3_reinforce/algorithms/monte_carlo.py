@@ -154,7 +154,9 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
 
     def _experience(self, batch: Batch) -> Experience:
         recurrent = self._learner.methods.recurrent
-        sample = batch.sample(sample_size(len(batch), self._run.measured_first), recurrent)
+        # Envs in step show one phase of an episode, so their steps must not crowd out those of other phases.
+        n_steps = len(batch) if self._cut is None or self._run.measured_first else len(batch) // self.n_envs
+        sample = batch.sample(sample_size(n_steps, self._run.measured_first), recurrent)
         return Experience(batch.in_chunks(recurrent), sample, len(batch), int(np.count_nonzero(batch.earlier_steps == 0)))
 
     def _start_critic(self, batch: Batch, converted: bool) -> None:

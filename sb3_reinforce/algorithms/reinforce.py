@@ -12,12 +12,12 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_reinforce.algorithms import arguments as check
 from sb3_reinforce.algorithms.monte_carlo import MonteCarloAlgorithm
-from sb3_reinforce.algorithms.settings import BATCH_STEPS, MAX_KL, kl_ceiling
+from sb3_reinforce.algorithms.settings import BATCH_STEPS, MAX_KL, kl_share, sigma_bonus
 from sb3_reinforce.estimators.batch import Batch, Samples
 from sb3_reinforce.estimators.critic import fit_report
 from sb3_reinforce.estimators.gradients import pieces_of, stored_gradient
 from sb3_reinforce.estimators.returns import discounted_returns
-from sb3_reinforce.estimators.step_rules import NaturalStep, OptimizerSteps, StepRule, no_spread
+from sb3_reinforce.estimators.step_rules import NaturalStep, OptimizerSteps, StepRule
 from sb3_reinforce.estimators.weights import Weights
 from sb3_reinforce.networks import Learner
 from sb3_reinforce.policies.catalogue import is_recurrent
@@ -140,6 +140,8 @@ class REINFORCE(MonteCarloAlgorithm):
         sample = batch.sample(rule.n_rows, learner.methods.recurrent)
         divergence = learner.divergence(sample, self._run.ranks)
         self._run.report["entropy_loss"] = -divergence.entropy()
+        if self._settings.is_strong and self._cut is not None and learner.methods.stock and not learner.methods.recurrent:
+            divergence += learner.divergence(self._run.earlier_states.exchange(batch, self._run.rng), self._run.ranks)
         loss, gradient, weights = self._gradient(batch, advantages, batch.chunks(learner.methods.recurrent))
         weights.units = learner.scaling.units(weights.parameters, self.running_statistics.inputs)
         if self.stepwise:  # each at the theta that the step before it left
@@ -207,15 +209,16 @@ class REINFORCE(MonteCarloAlgorithm):
         return loss / batch.nominal_size, ranks.mean(gradient), weights
 
     def _with_pull(self, gradient: np.ndarray, batch: Batch, sample: list[Steps]) -> np.ndarray:
-        """Adds what draws means that are beyond a bound back to it."""
+        """Adds what draws means that are beyond a bound back to it, and what holds sigma up early in a strong run."""
         learner = self._learner
-        if not (self.normalize_advantage and learner.scaling.actions):
+        if not (self.normalize_advantage and (actions := learner.scaling.actions)):
             return gradient
-        pull, total = learner.scaling.actions.pull(), np.zeros_like(gradient)
-        total[: sum(one.numel() for one in learner.actor.parameters)] = sum(learner.pull_gradient(pull, one) for one in sample)
-        return gradient + self._run.ranks.mean(
-            total * (len(batch) / batch.nominal_size / sum(len(one.actions) for one in sample))
-        )
+        pull, total, parameters = actions.pull(), np.zeros_like(gradient), learner.actor.parameters
+        of_actor = total[: sum(one.numel() for one in parameters)]
+        of_actor += sum(learner.pull_gradient(pull, one) for one in sample) / sum(len(one.actions) for one in sample)
+        if self._settings.is_strong and not self.ent_coef:
+            of_actor += sigma_bonus(self._n_updates) * actions.widening(parameters)
+        return gradient + self._run.ranks.mean(total * (len(batch) / batch.nominal_size))
 
     @contextmanager
     def _narrowing_sigma(self, gradient: np.ndarray, advantages: np.ndarray, batch: Batch) -> Iterator[None]:
@@ -247,17 +250,14 @@ class REINFORCE(MonteCarloAlgorithm):
 
     def _step_rule(self) -> StepRule:
         settings, run = self._settings, self._run
-        spread = self.running_statistics.spread if settings.adapts_steps else no_spread
+        statistics = self.running_statistics if settings.adapts_steps else None
         if not self.natural_gradient:
             max_kl = settings.max_kl
             if max_kl and settings.default_kl:  # with short episodes, more envs only share out the same batch
                 max_kl = min(max_kl, MAX_KL * max(1, run.batch_steps / BATCH_STEPS))
-            return OptimizerSteps(self.max_grad_norm, max_kl, spread)
-        target_kl = self._rate_now(settings.target_kl or 0.0)
-        if settings.default_kl and self._has_critic:
-            # SB3's progress also counts earlier calls, so training in many short calls would only ever take short steps.
-            target_kl = min(target_kl, kl_ceiling(self._current_progress_remaining / (run.first_progress or 1.0)))
-        return NaturalStep(target_kl, settings.cg_max_steps or 0, settings.cg_damping or 0.0, spread)
+            return OptimizerSteps(self.max_grad_norm, max_kl, statistics)
+        target_kl = self._rate_now(settings.target_kl or 0.0) * (kl_share(self._n_updates) if settings.is_strong else 1)
+        return NaturalStep(settings.fisher_rows, target_kl, settings.cg_max_steps or 0, settings.cg_damping or 0.0, statistics)
 
     def _idle_natural_arguments(self) -> list[str]:
         return [

@@ -10,6 +10,7 @@ import torch as th
 from stable_baselines3.common.logger import Logger
 
 from sb3_reinforce.algorithms.arguments import refuse_if
+from sb3_reinforce.estimators.earlier_states import EarlierStates
 from sb3_reinforce.estimators.weights import Undo
 from sb3_reinforce.networks import Learner
 from sb3_reinforce.networks.prediction import Predictor
@@ -34,13 +35,12 @@ class Run:
     scheduled_rate: Any = None
     #: Marks the last reset of the env that the model knows of.
     last_reset: Any = None
+    earlier_states: EarlierStates = field(default_factory=EarlierStates)
 
     # Of the current call of learn()
     is_learning: bool = False
     use_masking: bool = True
     total_episodes: float = math.inf
-    #: SB3's progress remaining when it began.
-    first_progress: float = 1.0
     #: The topics of the warnings that have been given.
     said: set[str] = field(default_factory=set)
 

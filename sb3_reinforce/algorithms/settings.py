@@ -20,16 +20,37 @@ MANY_ENVS = 100
 #: Adam moves every weight by about the rate, so wider layers get less. With none hidden, each weight has further to go.
 REFERENCE_WIDTH, LINEAR_FACTOR = 64, 10
 #: The envs share a batch of this many steps. No rank plays less, or exchanges would take most of its time.
-BATCH_STEPS, NATURAL_BATCH_STEPS = 512, 2048
+BATCH_STEPS = 512
+#: However many envs share a batch of fixed length, each makes this many steps, or the returns would be all critic.
+SHORTEST_PIECE = 8
 MAX_KL, MAX_KL_GROWTH = 0.002, 16
 #: Only an outlier is clipped online. Adam would remember its square for ten thousand steps, and hardly move.
 ONLINE_MAX_GRAD_NORM = 1000.0
 #: Above this, as with a CNN, a whole pass of the critic would cost more than all the rest of the run.
 LARGE_CRITIC_WEIGHTS = 1_000_000
-#: Long natural steps find a good policy and short ones refine it. Over this last part of learn(), a ceiling on the
-#: strong setting's KL falls from the first of these to the second, evenly in the step's length.
-REFINING_PART, FIRST_KL_CEILING, LAST_KL_CEILING = 0.6, 0.025, 0.00025
-NO_ARGUMENTS = ("local_floor", "critic_minibatch_size", "default_kl", "adapts_steps")
+#: Long natural steps find a good policy and short ones refine it. After this many, the strong setting's KL has halved.
+KL_HALVING_UPDATES = 100
+#: Until about so many updates, it holds sigma up with an entropy bonus of this size.
+EXPLORING_UPDATES, SIGMA_BONUS = 150, 0.025
+NO_ARGUMENTS = ("local_floor", "critic_minibatch_size", "default_kl", "adapts_steps", "fisher_rows", "is_strong")
+
+
+class Natural(NamedTuple):
+    """The defaults that go with ``natural_gradient=True``."""
+
+    batch_steps: int
+    gamma: float
+    gae_lambda: float
+    target_kl: float
+    cg_damping: float
+
+
+WITHOUT_CRITIC = Natural(2048, 0.99, 1.0, 0.01, 0.1)
+FOR_BOXES = Natural(1024, 0.99, 0.95, 0.04, 0.2)
+#: A soft-max that is driven to certainty in states that it rarely meets never explores them again.
+FOR_CHOICES = Natural(2048, 0.995, 0.97, 0.015, 2.0)
+#: The first layer is a table whose entries are seen rarely, and damping would hold them still.
+FOR_TABLES = FOR_CHOICES._replace(cg_damping=0.03)
 
 
 class Facts(NamedTuple):
@@ -67,11 +88,14 @@ class Settings:
     n_critic_epochs: float | None = None
     critic_minibatch_size: int | None = None
     max_kl: float | None = None
-    #: Whether ``max_kl`` and ``target_kl`` are ours, and so may follow the batch and the progress.
+    #: Whether ``max_kl`` and ``target_kl`` are ours, and so may follow the batch and the number of updates.
     default_kl: bool = False
     #: Whether a large gradient is spread over later steps, and sigma may be narrowed by more than that KL.
     adapts_steps: bool = False
+    #: Whether the step is the strong setting's own. See ``docs/baseline_reinforce.md``.
+    is_strong: bool = False
     target_kl: float | Schedule | None = None
+    fisher_rows: int = 4096
     cg_max_steps: int | None = None
     cg_damping: float | None = None
 
@@ -90,12 +114,13 @@ def resolve(arguments: dict[str, Any], facts: Facts) -> Settings:
 
     online, natural = "ActorCritic" in facts.algorithm, given("natural_gradient", False)
     strong = natural and facts.algorithm == "BaselineREINFORCE"
+    tuned = _strong_defaults(facts) if strong else WITHOUT_CRITIC
     actor_rate, critic_rate = _rates(facts, online, natural, given("stepwise", False))
     if online:
         actor_rate /= max(facts.n_envs / MANY_ENVS, 1) ** 0.5
     shared = {
         "auto_scale": given("auto_scale", not facts.plain_sgd),
-        "gamma": given("gamma", 0.995 if strong else 0.99),
+        "gamma": given("gamma", tuned.gamma),
         "learning_rate": given("learning_rate", actor_rate or None),
         "critic_learning_rate": given("critic_learning_rate", None if facts.algorithm == "REINFORCE" else critic_rate),
     }
@@ -104,30 +129,37 @@ def resolve(arguments: dict[str, Any], facts: Facts) -> Settings:
         rate = given("reward_learning_rate", min(1e-3 * facts.n_envs, 0.3)) if "Average" in facts.algorithm else None
         return Settings(**shared, n_steps=arguments["n_steps"], reward_learning_rate=rate)
 
-    batch_steps = max((NATURAL_BATCH_STEPS if natural else BATCH_STEPS) / facts.n_ranks, BATCH_STEPS)
-    gae_lambda = given("gae_lambda", 0.97 if strong and facts.can_bootstrap else 1.0)
+    batch_steps = max((tuned.batch_steps if natural else BATCH_STEPS) / facts.n_ranks, BATCH_STEPS)
+    gae_lambda = given("gae_lambda", tuned.gae_lambda if facts.can_bootstrap else 1.0)
+    whole_episodes = bool(given("whole_episodes", gae_lambda == 1 or facts.expects_whole_episodes))
+    n_steps = given("_n_steps", max(math.ceil(batch_steps / facts.n_envs), 1 if whole_episodes else SHORTEST_PIECE))
     normalize = given("normalize_advantage", "local" if natural and gae_lambda < 1 else True)
     shared |= {
-        "n_steps": given("_n_steps", math.ceil(batch_steps / facts.n_envs)),
+        "n_steps": n_steps,
         "gae_lambda": gae_lambda,
-        "whole_episodes": bool(given("whole_episodes", gae_lambda == 1 or facts.expects_whole_episodes)),
+        "whole_episodes": whole_episodes,
         "normalize_advantage": normalize,
         # A walker must also learn from its stumbles, which a low floor all but ignores.
         "local_floor": (0.15 if facts.continuous_actions else 0.03) if normalize == "local" else None,
     }
     if facts.algorithm != "REINFORCE":
-        shared["n_critic_epochs"] = given("n_critic_epochs", _critic_epochs(facts, natural or gae_lambda < 1, normalize))
+        epochs = _critic_epochs(facts, natural or gae_lambda < 1, normalize)
+        if not whole_episodes:  # a batch that many envs have swollen needs no more steps of the critic
+            epochs = max(min(epochs, round(epochs * batch_steps / (SHORTEST_PIECE * facts.n_envs))), min(epochs, 1))
+        shared["n_critic_epochs"] = given("n_critic_epochs", epochs)
         size = 128 if natural else min(round(192 * facts.n_envs**0.5), 1024)  # more envs make a larger batch
         shared["critic_minibatch_size"] = size if normalize else None
     if natural:
-        target_kl, damping = _natural_step(facts) if strong else (0.01, 0.1)
+        default_kl = arguments["target_kl"] is None
         return Settings(
             **shared,
-            default_kl=arguments["target_kl"] is None,
-            adapts_steps=arguments["target_kl"] is None and shared["auto_scale"],
-            target_kl=given("target_kl", target_kl),
+            default_kl=default_kl,
+            adapts_steps=default_kl and shared["auto_scale"],
+            is_strong=default_kl and strong,
+            target_kl=given("target_kl", tuned.target_kl),
+            fisher_rows=Settings.fisher_rows if whole_episodes else tuned.batch_steps,
             cg_max_steps=given("cg_max_steps", 10),
-            cg_damping=given("cg_damping", damping),
+            cg_damping=given("cg_damping", tuned.cg_damping),
         )
     if arguments["max_kl"] != "auto":
         return Settings(**shared, max_kl=arguments["max_kl"])
@@ -163,16 +195,16 @@ def _critic_epochs(facts: Facts, returns_lean_on_it: bool, normalize: bool | str
     return 0.25 if facts.n_weights > 2 * LARGE_CRITIC_WEIGHTS else 1
 
 
-def _natural_step(facts: Facts) -> tuple[float, float]:
-    """The strong setting's ``target_kl`` and ``cg_damping``."""
-    if facts.tabular_observations:  # the first layer is a table whose entries are seen rarely; damping would hold them still
-        return 0.01, 0.03
-    if facts.continuous_actions:
-        return FIRST_KL_CEILING, 0.3
-    return 0.01, 2.0  # a soft-max that is driven to certainty in states that it rarely meets never explores them again
+def _strong_defaults(facts: Facts) -> Natural:
+    return FOR_TABLES if facts.tabular_observations else FOR_BOXES if facts.continuous_actions else FOR_CHOICES
 
 
-def kl_ceiling(share_left: float) -> float:
-    """:param share_left: Of the current call of ``learn``."""
-    first, last = FIRST_KL_CEILING**0.5, LAST_KL_CEILING**0.5
-    return (last + (first - last) * min(share_left / REFINING_PART, 1)) ** 2
+# These follow the number of updates and not the budget, so that a run is the same however it is split into calls of learn().
+
+
+def kl_share(n_updates: int) -> float:
+    return 1 / (1 + n_updates / KL_HALVING_UPDATES)
+
+
+def sigma_bonus(n_updates: int) -> float:
+    return SIGMA_BONUS / (1 + (n_updates / EXPLORING_UPDATES) ** 2)

@@ -29,6 +29,8 @@ class Statistics:
     #: E[|grad v|^2], for ``critic_learning_rate="auto"``.
     value_gradient_square: RunningMean = field(default_factory=RunningMean)
     overflow: Overflow = field(default_factory=Overflow)
+    #: Of the natural gradient's length.
+    step_square: RunningMean = field(default_factory=RunningMean)
     #: The book's Rbar.
     average_reward: float = 0.0
 
@@ -45,10 +47,9 @@ class Statistics:
             self.average_reward *= factor
         return factor
 
-    def spread(self, gradient: np.ndarray, norm_of: Callable[[np.ndarray], float]) -> tuple[np.ndarray, float]:
-        usual = self.overflow.usual_norm
+    def spread(self, gradient: np.ndarray, norm_of: Callable[[np.ndarray], float]) -> np.ndarray:
         self.overflow, now = self.overflow.spread(gradient, norm_of)
-        return now, usual
+        return now
 
     def state_dict(self) -> dict[str, Any]:
         """Plain numbers and arrays, which name no class of ours."""

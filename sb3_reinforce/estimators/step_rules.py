@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from sb3_reinforce.estimators.gradients import Divergence
+from sb3_reinforce.estimators.statistics import Statistics
 from sb3_reinforce.estimators.weights import Weights, checked_norm
 from sb3_reinforce.ranks import Ranks
 
@@ -16,15 +17,10 @@ KL_TOLERANCE = 1.5
 MAX_SHORTENINGS = 12
 #: However small the gradients have been, the next is not held so small that Adam's epsilon would swallow it.
 SMALLEST_USUAL_NORM = 0.005
-# The KL of a step, and the Fisher matrix of a natural one, are measured on at most this many steps.
-KL_ROWS, FISHER_ROWS = 256, 4096
-
-#: See ``Overflow.spread``. It gives what to follow now, and the usual norm.
-type Spread = Callable[[np.ndarray, Callable[[np.ndarray], float]], tuple[np.ndarray, float]]
-
-
-def no_spread(gradient: np.ndarray, _: Any) -> tuple[np.ndarray, float]:
-    return gradient, 0.0
+# The KL of an optimizer's step is measured on at most this many steps.
+KL_ROWS = 256
+#: The share of the usual length of a natural gradient that an update leaves standing.
+LENGTH_DECAY = 0.95
 
 
 @dataclass
@@ -34,6 +30,9 @@ class MeanDivergence:
     chunks: list[Divergence]
     n_rows: int
     ranks: Ranks
+
+    def __add__(self, other: MeanDivergence) -> MeanDivergence:
+        return MeanDivergence(self.chunks + other.chunks, self.n_rows + other.n_rows, self.ranks)
 
     def entropy(self) -> float:
         return sum(chunk.entropy() for chunk in self.chunks) / self.n_rows
@@ -69,14 +68,16 @@ class OptimizerSteps:
     n_rows: ClassVar[int] = KL_ROWS
     max_grad_norm: float | None
     max_kl: float | None
-    spread: Spread
+    #: If given, a large gradient is spread over later steps.
+    statistics: Statistics | None
 
     def __call__(self, weights: Weights, gradients: Iterable[np.ndarray], divergence: MeanDivergence) -> dict[str, float]:
         start, rate = weights.vector(), weights.optimizer.param_groups[0]["lr"]
         norms = []
         for gradient in map(weights.units.standardise_gradient, gradients):
             norms.append(checked_norm(gradient, "policy"))
-            weights.ascend_standardised(self.spread(gradient, _norm_for_adam)[0], self.max_grad_norm)
+            now = self.statistics.spread(gradient, _norm_for_adam) if self.statistics else gradient
+            weights.ascend_standardised(now, self.max_grad_norm)
         kl = divergence.kl() if self.max_kl is None else _keep_within(self.max_kl, weights, start, divergence)
         return {"grad_norm": sum(norms) / len(norms), "approx_kl": kl, "learning_rate": rate}
 
@@ -100,11 +101,13 @@ def conjugate_gradient(product: Callable[[np.ndarray], np.ndarray], target: np.n
 class NaturalStep:
     """x = (F + damping I)^-1 g, scaled so that x^T F x / 2 is ``target_kl``. F is the mean Fisher matrix over steps."""
 
-    n_rows: ClassVar[int] = FISHER_ROWS
+    #: The most steps on which F is measured.
+    n_rows: int
     target_kl: float
     iterations: int
     damping: float
-    spread: Spread
+    #: If given, a long x is spread over later steps, and a short one takes a shorter step.
+    statistics: Statistics | None
 
     def __call__(self, weights: Weights, gradients: Iterable[np.ndarray], divergence: MeanDivergence) -> dict[str, float]:
         units, (gradient,) = weights.units, gradients
@@ -121,12 +124,12 @@ class NaturalStep:
             return {"grad_norm": norm, "approx_kl": 0.0}
         direction = conjugate_gradient(lambda x: fisher_product(x) + self.damping * x, gradient / norm, self.iterations)
         checked_norm(direction, "policy")
-        direction, usual_length = self.spread(norm * direction, length_of)
-        start = weights.vector()
-        weights.assign(
-            start
-            + units.step_in_env_units(direction * ((2 * self.target_kl) ** 0.5 / max(length_of(direction), usual_length)))
-        )
+        direction = self.statistics.spread(norm * direction, length_of) if self.statistics else direction
+        start, length = weights.vector(), length_of(direction)
+        if self.statistics:  # a batch with little to teach would otherwise move the policy as far as any, at random
+            self.statistics.step_square = self.statistics.step_square.joined_by(length**2, LENGTH_DECAY)
+            length = max(length, self.statistics.step_square.root)
+        weights.assign(start + units.step_in_env_units(direction * ((2 * self.target_kl) ** 0.5 / length)))
         return {"grad_norm": norm, "approx_kl": _keep_within(KL_TOLERANCE * self.target_kl, weights, start, divergence)}
 
 

@@ -11,6 +11,7 @@ from sb3_reinforce.ranks import Ranks
 #: Each sigma starts at a share of its half-range. The noise of many actions adds up, so they divide this total among them,
 #: within these limits.
 TOTAL_SIGMA, SIGMA_LIMITS = 2.4, (0.3, 0.6)
+WIDEST = 1.5
 #: A step of the hidden layers moves the means as if the last layer's weights were at most this many sigmas.
 MAX_GAIN = 5
 #: A mean may lie this many sigmas beyond a bound. Further out, it is pulled back this hard for each sigma more.
@@ -53,6 +54,12 @@ class ActionScale:
         reach = self._half_range + FREE_EXCESS * sigmas
         low, high, stiffness = np.array([self._middle - reach, self._middle + reach, PULL / sigmas**2], np.float32)
         return lambda means: (np.minimum(np.maximum(means, low), high) - means) * stiffness
+
+    def widening(self, parameters: list[Any]) -> np.ndarray:
+        """A flat gradient that raises each log sigma, as the entropy's does, up to ``WIDEST`` times its first value."""
+        room = 1 - self._sigmas() / (WIDEST * initial_sigmas(self._half_range))
+        slopes = np.clip(WIDEST / (WIDEST - 1) * room, -1, 1) / len(room) ** 0.5
+        return np.concatenate([slopes if one is self._log_std else np.zeros(one.numel()) for one in parameters])
 
     def narrowing(
         self, gradients: dict[Any, th.Tensor], advantages: np.ndarray, learning_rate: float, ranks: Ranks

@@ -130,7 +130,9 @@ class Scaling:
             unit = self.actions.mean_units()
             outputs.append((policy.action_net, np.concatenate([unit, np.ones(policy.action_net.out_features - len(unit))])))
             if (share := self.actions.hidden_unit(policy.action_net.weight)) < 1:
-                factors |= {weight: share * factors.get(weight, 1) for weight in own.difference(policy.action_net.parameters())}
+                factors |= {
+                    weight: share * factors.get(weight, 1) for weight in own.difference(policy.action_net.parameters())
+                }
             factors[getattr(policy, "log_std", None)] = LOG_SIGMA_STEP
         for last, unit in outputs:
             factors[last.weight], factors[last.bias] = unit[:, None] * factors.get(last.weight, 1), unit
