@@ -1,9 +1,16 @@
 """``natural_gradient=True`` on the 18 proprioceptive tasks of DeepMind Control that the DreamerV3 paper reports."""
 
+import argparse
+from functools import partial
+
 import envpool
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorWrapper
+from joblib import Parallel, delayed
+
+from benchmarks import print_header, print_row
+from sb3_reinforce import BaselineREINFORCE
 
 #: The defaults were tuned on the first of these.
 HALVES = {
@@ -58,3 +65,23 @@ def score_of(model, task):
 
 def trial(make_model, task, n_envs, steps, seed):
     return score_of(make_model(make_env(task, n_envs, seed)).learn(steps), task)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--envs", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=250_000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=2)
+    args = parser.parse_args()
+    make_model = partial(BaselineREINFORCE, "MlpPolicy", natural_gradient=True, seed=args.seed, device="cpu")
+    print_header("Half", "Scores", "Mean")
+    for half, tasks in HALVES.items():
+        scores = Parallel(args.jobs)(delayed(trial)(make_model, task, args.envs, args.steps, args.seed) for task in tasks)
+        print_row(
+            half, ", ".join(f"{task} {score:.0f}" for task, score in zip(tasks, scores, strict=True)), f"{np.mean(scores):.0f}"
+        )
+
+
+if __name__ == "__main__":
+    main()

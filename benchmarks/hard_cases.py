@@ -3,8 +3,6 @@
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
 
 
 class Sign(gym.Env):
@@ -158,29 +156,43 @@ class Shop(gym.Env):
         return np.float32([self.stock]), -self.stock - 5 * max(-left, 0), False, self.week == 52, {}
 
 
-class Carts(VectorEnv):
-    """Many 20 kg carts in gusts, each to be held at 0. With ``limit=None`` no episode ends."""
+def _amount(low, high):
+    return spaces.Box(low, high, (1,))
 
-    metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}  # noqa: RUF012
-    single_observation_space, single_action_space = spaces.Box(-np.inf, np.inf, (2,)), spaces.Box(-100, 100, (1,))
 
-    def __init__(self, num_envs=1024, limit=500):
-        self.num_envs, self.limit = num_envs, limit
-        self.observation_space = batch_space(self.single_observation_space, num_envs)
-        self.action_space = batch_space(self.single_action_space, num_envs)
+class Battery(gym.Env):
+    """A house with solar panels and a battery, hour by hour for a year. The reward is minus the bill."""
+
+    CAPACITY, EFFICIENCY, EXPORT_PRICE, HOURS = 13_500, 0.95, 0.04, 8760
+    observation_space = spaces.Dict(
+        charge=_amount(0, CAPACITY), sun=_amount(0, 8000), load=_amount(0, 8000), price=_amount(0, 2),
+        hour=spaces.Discrete(24), day=_amount(0, 365),
+    )  # fmt: skip
+    action_space = _amount(-5000, 5000)  # watts into the battery
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.t, self.state = 0, self.np_random.uniform([-10, -2], [10, 2], (self.num_envs, 2))
-        return np.float32(self.state), {}
+        rng, (day, hour) = self.np_random, np.divmod(np.arange(self.HOURS + 1), 24)
 
-    def step(self, actions):
-        (place, speed), force, self.t = self.state.T, actions[:, 0], self.t + 1
-        speed += 0.05 * ((force + self.np_random.normal(0, 40, self.num_envs)) / 20 - 0.1 * speed)
-        place += 0.05 * speed
-        rewards = -0.05 * (place**2 + 0.1 * speed**2 + 1e-4 * force**2)
-        truncated, info = np.full(self.num_envs, self.t == self.limit), {}
-        if self.t == self.limit:
-            info = {"final_obs": np.float32(self.state), "_final_obs": truncated}
-            self.reset()
-        return np.float32(self.state), rewards, np.zeros(self.num_envs, bool), truncated, info
+        def peak(at, width):
+            return np.exp(-((hour - at) ** 2) / width)
+
+        season = 0.6 - 0.4 * np.cos(2 * np.pi * day / 365)
+        sun = 6000 * np.sin((hour - 6) * np.pi / 12).clip(0) * season * rng.uniform(0.2, 1, 366)[day]
+        load = (400 + 700 * peak(7.5, 3) + 1600 * peak(19, 6)) * rng.lognormal(0, 0.25, len(day))
+        price = 0.22 - 0.08 * peak(3, 8) + 0.06 * peak(8, 3) + 0.22 * peak(19, 5)
+        price *= rng.lognormal(0, 0.15, 366)[day] * rng.lognormal(0, 0.05, len(day))
+        self.year, self.t, self.charge = np.float32([sun, load, price, day % 365]).T[:, :, None], 0, 5000.0
+        return self._observe(), {}
+
+    def step(self, action):
+        sun, load, price, _ = self.year[self.t, :, 0].tolist()
+        watts = min(max(float(action[0]), -self.charge * self.EFFICIENCY), (self.CAPACITY - self.charge) / self.EFFICIENCY)
+        stored = watts * self.EFFICIENCY if watts > 0 else watts / self.EFFICIENCY
+        self.charge, self.t = min(max(self.charge + stored, 0), self.CAPACITY), self.t + 1
+        bought = (load - sun + watts) / 1000
+        return self._observe(), -bought * (price if bought > 0 else self.EXPORT_PRICE), False, self.t == self.HOURS, {}
+
+    def _observe(self):
+        sun, load, price, day = self.year[self.t].copy()
+        return dict(charge=np.float32([self.charge]), sun=sun, load=load, price=price, hour=self.t % 24, day=day)

@@ -10,8 +10,9 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
-from benchmarks.hard_cases import Carts, Gamble, Sign, Upkeep, with_bursts
+from benchmarks.hard_cases import Gamble, Sign, Upkeep, with_bursts
 from benchmarks.tasks import Rescaled
+from examples import batched
 from sb3_reinforce.analysis import EpisodeRecorder, moving_average
 
 EVALUATION_SEED = 10**6
@@ -95,13 +96,9 @@ def gamble(sign):
     return trial
 
 
-def carts(make_model):
-    model, env, total = make_model(Carts()).learn(5_000_000), Carts(256), 0.0
-    observations, _ = env.reset(seed=EVALUATION_SEED)
-    for _ in range(env.limit):
-        observations, rewards, *_ = env.step(model.predict(observations, deterministic=True)[0])
-        total += rewards.mean()
-    return total
+def carts(make_model, steps=5_000_000, limit=500):
+    model = make_model(batched.Carts(limit=limit)).learn(steps)
+    return batched.score(lambda observations: model.predict(observations, deterministic=True)[0])
 
 
 def lowest_after_solving(make_model):

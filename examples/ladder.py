@@ -18,8 +18,8 @@ RUNGS = {
     "4. lambda-returns": dict(baseline="value", gae_lambda=0.9),
     "5. natural gradient": dict(baseline="value", gae_lambda=0.9, natural_gradient=True),
 }
-# Given to every rung, because natural_gradient=True has other defaults for these.
-SHARED = dict(n_steps=512, gamma=0.99, normalize_advantage=True)
+# Given to every rung, because the upper ones have other defaults for these.
+SHARED = dict(n_steps=512, gamma=0.99, normalize_advantage=True, whole_episodes=True)
 # The easy task tells the lower rungs apart, and the hard one the upper.
 STEPS = {"CartPole-v1": 40_000, "Pendulum-v1": 120_000}
 WINDOW = 20

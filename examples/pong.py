@@ -82,6 +82,7 @@ def train(n_steps, sticky, seed):
         "MlpPolicy",
         Rallies(games),
         natural_gradient=True,
+        whole_episodes=True,
         n_steps=4096,
         gamma=0.99,
         gae_lambda=0.9,

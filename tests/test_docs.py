@@ -24,6 +24,7 @@ EXAMPLES = [
     ("short_corridor.py --runs 4 --episodes 10 --jobs 1 --decimal", "2e-5", "short_corridor/figure_13_1.png"),
     ("traces.py --runs 2 --jobs 1", "Plot", "traces/traces.png"),
     ("average_reward.py --steps 5000", "exact 0.33", None),
+    ("batched.py --steps 1", "A damped spring scores -3", None),
     ("gaussian.py --steps 2000", "sigma", None),
     ("ladder.py --steps 600 --seeds 2 --jobs 1", "Pendulum-v1, 5. natural gradient", "ladder/ladder.png"),
     ("inventory.py --steps 2000", "A batch of 1000: the export", "inventory/policy.onnx"),

@@ -258,3 +258,45 @@ def test_what_needs_whole_episodes_refuses_a_cut(settings, named):
 def test_the_error_for_an_endless_episode_names_the_cure():
     with pytest.raises(ValueError, match="whole_episodes=False"):
         BaselineREINFORCE("LinearPolicy", Counter(length=None), episode_step_limit=50).learn(1)
+
+
+class Seasons(gym.Env):
+    """64 steps of winter, in which the action makes no difference, and then summer for ever, in which more is better."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (1,)), spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return np.float32([-1]), {}
+
+    def step(self, action):
+        self.t += 1
+        return np.float32([1 if self.t >= 64 else -1]), float(action[0]) * (self.t > 64), False, False, {}
+
+
+def test_learning_in_summer_leaves_winters_actions_alone(monkeypatch):
+    def changes():
+        model, seasons = (
+            quick(BaselineREINFORCE, env=Seasons(), natural_gradient=True, n_steps=64, gamma=0.0),
+            np.float32([[-1], [1]]),
+        )
+        before = model.learn(64).predict(seasons, deterministic=True)[0]
+        return (model.learn(256, reset_num_timesteps=False).predict(seasons, deterministic=True)[0] - before).ravel()
+
+    winter, summer = changes()
+    monkeypatch.setattr("sb3_reinforce.estimators.earlier_states.EarlierStates.exchange", lambda *_: [])
+    assert summer > 0.2 and abs(winter) < 0.25 * min(summer, abs(changes()[0]))
+
+
+def test_the_strong_setting_widens_sigma_where_nothing_is_paid_but_only_so_far():
+    class Unpaid(Seasons):
+        def step(self, action):
+            return np.float32([0]), 0.0, False, False, {}
+
+    model = quick(BaselineREINFORCE, env=Unpaid(), natural_gradient=True).learn(16 * 40)
+    assert model.policy.log_std.exp().item() == pytest.approx(1.5 * 0.6, rel=0.15)
+
+
+def test_a_critic_that_steers_starts_from_the_better_rewards():
+    model = quick(BaselineREINFORCE, env=Counter(None), gae_lambda=0.9, n_steps=101, gamma=0.5, critic_learning_rate=0.0)
+    assert model.learn(1).policy.predict_values(th.zeros(1, 1)).item() == pytest.approx(96 / (1 - 0.5))  # rewards 1 to 101

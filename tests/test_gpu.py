@@ -11,6 +11,7 @@ from examples import tsp
 from sb3_reinforce import REINFORCE, ActorCritic, BaselineREINFORCE
 from tests.helpers import ALL, IMAGE, VECTOR, OverridingPolicy, quick, wander, weights
 from tests.test_options import OFFERED, REFUSED, build, pairs
+from tests.test_torch_features import Gated
 
 pytestmark = pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU, and --gpu")
 #: The options that change the network, and so what must be on the device.
@@ -85,3 +86,16 @@ def test_the_attention_example_learns_and_tours_on_a_gpu():
     before = tsp.greedy_tours(model, 200)[1].mean()
     assert model.device.type == "cuda"
     assert tsp.greedy_tours(model.learn(200_000), 200)[1].mean() < before - 1
+
+
+@pytest.mark.parametrize("natural_gradient", [False, True])
+def test_a_gru_in_an_extractor_learns_on_a_gpu_whatever_the_precision(natural_gradient, monkeypatch):
+    monkeypatch.setattr(th.backends.cudnn.conv, "fp32_precision", "tf32")
+    settings = dict(natural_gradient=natural_gradient, policy_kwargs=dict(features_extractor_class=Gated), device="cuda")
+    model = quick(BaselineREINFORCE, **settings)
+    assert 0 < np.abs(weights(model) - weights(model.learn(40))).max() < np.inf
+
+
+def test_an_lstm_on_a_gpu_remembers_across_a_cut():
+    model = quick(BaselineREINFORCE, "MlpLstmPolicy", wander(2, end_chance=0, limit=99), whole_episodes=False, device="cuda")
+    assert model.learn(64).rollout_buffer.get().memories.any()

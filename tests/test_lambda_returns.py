@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch as th
-from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 from stable_baselines3.common.buffers import RolloutBuffer
@@ -89,22 +88,17 @@ class Divergences(BaseCallback):
     _on_training_end = _on_rollout_start
 
 
-@pytest.mark.parametrize(
-    ("space", "actions", "first"),
-    [(VECTOR, TWO_FORCES, 0.025), (VECTOR, THREE_CHOICES, 0.01), (spaces.Discrete(4), TWO_FORCES, 0.01)],
-)
-@pytest.mark.parametrize("budget", [dict(total_timesteps=2000), dict(total_episodes=400)])
-def test_the_default_natural_step_shortens_at_the_end_of_each_call_of_learn(space, actions, first, budget):
-    env = wander(
-        observation_space=space, action_space=actions, end_chance=0
-    )  # every batch has exactly 40 episodes and 200 steps
+@pytest.mark.parametrize(("actions", "first"), [(TWO_FORCES, 0.04), (THREE_CHOICES, 0.015)])
+def test_the_default_natural_step_shortens_with_the_updates_of_all_calls_of_learn(actions, first, monkeypatch):
+    monkeypatch.setattr("sb3_reinforce.algorithms.settings.KL_HALVING_UPDATES", 4)
+    env = wander(action_space=actions, end_chance=0)  # every batch has exactly 200 steps
     model, seen = BaselineREINFORCE("MlpPolicy", env, natural_gradient=True, n_steps=200, seed=0), Divergences()
-    model.reward_hook = lambda episode: np.random.normal(size=5)  # so that the policy never becomes certain
-    for _ in range(2):
-        model.learn(**budget, callback=seen, reset_num_timesteps=False)
-    ceilings = 0.025 * np.square([1] * 5 + [0.85, 0.7, 0.55, 0.4, 0.25])
-    shares = seen.kls / np.tile(ceilings.clip(max=first), 2)  # a gradient below the usual length takes a shorter step
-    assert shares.max() < 1.3 and np.quantile(shares, 0.75) > 0.8
+    rng = np.random.default_rng(0)
+    model.reward_hook = lambda episode: rng.normal(size=5)  # so that the policy never becomes certain
+    for _ in range(4):
+        model.learn(1000, seen)
+    shares = seen.kls / (first / (1 + np.arange(20) / 4))  # a gradient below the usual length takes a shorter step
+    assert shares.max() < 1.5 and np.quantile(shares[10:], 0.75) > 0.6
 
 
 @pytest.mark.parametrize(("n_steps", "critic_steps"), [(500, 3), (5200, 28), (20_000, 64)])

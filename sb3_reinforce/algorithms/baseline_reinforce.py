@@ -24,17 +24,19 @@ class BaselineREINFORCE(REINFORCE):
 
     :param baseline: ``"value"``, a learned critic; a number; ``"leave_one_out"``; ``"greedy"``; or your own ``Baseline``.
     :param n_critic_epochs: The critic's passes over each batch. By default 1, and 4 with the natural gradient.
-    :param gae_lambda: Below 1, use lambda-returns, as SB3's GAE does. By default 1, and 0.97 with the natural gradient.
+    :param gae_lambda: Below 1, use lambda-returns, as SB3's GAE does. By default 1, except with the natural gradient.
     :param whole_episodes: False makes a batch exactly ``n_steps`` of each env, as in SB3, and the critic stands in for
         what is cut off. By default False with lambda-returns, unless another argument or a subclass needs whole episodes.
     :param bootstrap_truncated: At a time limit, let the critic stand in for the missing tail. By default if gamma < 1
         and the observation does not foretell the limit.
     :param group_size: This many episodes of an env share a start state. Without it, a batch is one group.
-    :param gamma: The discount factor. By default 0.99, and 0.995 with the natural gradient.
+    :param n_steps: Each env's steps in a batch, after which it finishes its episode unless ``whole_episodes`` is False.
+        By default the envs share 512, or more with the natural gradient.
+    :param gamma: The discount factor. By default 0.99; with the natural gradient and discrete actions, 0.995.
     :param normalize_advantage: True standardises against earlier batches. ``"batch"``, ``"group"`` and ``"local"`` add
         bias. By default True, and ``"local"`` with the natural gradient and lambda-returns.
-    :param target_kl: The mean KL divergence of a natural step, as a number or a schedule. By default it falls over the
-        last part of each call of ``learn``.
+    :param target_kl: The mean KL divergence of a natural step, as a number or a schedule. By default it falls
+        with the number of updates.
     """
 
     algorithm: ClassVar[str] = "BaselineREINFORCE"

@@ -8,7 +8,7 @@ from tqdm.rich import tqdm
 
 #: A run should make this many updates, or one for each ``STEPS_PER_UPDATE`` if that is fewer: a trial run is no mistake.
 ENOUGH_UPDATES = 20
-STEPS_PER_UPDATE = 1000
+STEPS_PER_UPDATE = 1100
 
 
 class BudgetProgressBar(ProgressBarCallback):
@@ -45,15 +45,15 @@ def with_progress_bar(callback: BaseCallback) -> BaseCallback:
     return both
 
 
-def too_few_updates(n_updates: float, n_steps: float, batch_steps: int, episode_steps: float, n_envs: int) -> str:
-    """What to tell of a run that will make ``n_updates`` in ``n_steps``; nothing, if they are enough."""
+def too_few_updates(n_updates: float, n_steps: float, batch_steps: int, waits: bool) -> str:
+    """What to tell of a run that will make ``n_updates`` in ``n_steps``; nothing, if they are enough.
+
+    :param waits: Whether it is the wait for whole episodes that makes a batch long.
+    """
     if n_updates >= min(ENOUGH_UPDATES, n_steps / STEPS_PER_UPDATE):
         return ""
-    if episode_steps >= STEPS_PER_UPDATE:
-        cause, cure = f"an episode lasts {episode_steps:,.0f} steps", "use ActorCritic, which updates at every step"
-    else:
-        cause, cure = f"a batch takes {batch_steps:,} steps", "use fewer envs" if n_envs > 8 else "lower n_steps or n_episodes"
+    cure = "use BaselineREINFORCE with whole_episodes=False" if waits else "use fewer envs, or lower n_steps or n_episodes"
     return (
-        f"This run makes too few updates to learn much (about {n_updates:.0f}): the policy moves once for each batch "
-        f"of whole episodes, and {cause}. For 100 updates, raise total_timesteps to {100 * batch_steps:,}; or {cure}."
+        f"This run makes too few updates to learn much (about {n_updates:.0f}): the policy moves once for each batch, "
+        f"which takes {batch_steps:,} steps. For 100 updates, raise total_timesteps to {100 * batch_steps:,}; or {cure}."
     )

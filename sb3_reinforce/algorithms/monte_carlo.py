@@ -202,8 +202,9 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
     def _log_update(self) -> None:
         super()._log_update()
         n_updates = self._n_updates + max(0, self._total_timesteps - self.num_timesteps) / self._run.batch_steps
-        episode_steps = len(batch := self.rollout_buffer.get()) / len(batch.episode_lengths)
-        message = too_few_updates(n_updates, self._total_timesteps, self._run.batch_steps, episode_steps, self.n_envs)
+        lengths = self.rollout_buffer.get().episode_lengths
+        waits = self._cut is None and len(lengths) < 2 * self.n_envs
+        message = too_few_updates(n_updates, self._total_timesteps, self._run.batch_steps, waits)
         if message and self._run.total_episodes == math.inf:
             self._say_once("updates", message)
 

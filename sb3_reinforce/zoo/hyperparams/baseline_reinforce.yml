@@ -14,6 +14,7 @@ MountainCar-v0:
   <<: *natural
   n_timesteps: 500000
   gamma: 0.99
+  whole_episodes: true
   target_kl: lin_0.025
   cg_damping: 0.3
 
@@ -36,6 +37,8 @@ Walker2d-v5: &mujoco
   n_timesteps: 5000000
   n_envs: 4
   n_steps: 1000
+  gamma: 0.995
+  whole_episodes: true
   gae_lambda: 0.95
 
 Hopper-v5:
