@@ -69,7 +69,7 @@ def scores(args):
 def memory(_):
     """The process's peak, which grows only if the long run needs more than its first tenth did."""
     print_header("One endless episode", "Steps", "Peak MB after a tenth", "At the end")
-    for name, env, steps in (("One env", Treadmill(None), 10**7), ("4,096 `Carts`", Carts(4096, None), 10**7)):
+    for name, env, steps in (("One env", Treadmill(np.inf), 10**7), ("4,096 `Carts`", Carts(4096, None), 10**7)):
         model, peaks = BaselineREINFORCE("MlpPolicy", env, whole_episodes=False, seed=0, device="cpu"), []
         for share in (0.1, 0.9):
             model.learn(share * steps, reset_num_timesteps=False)

@@ -96,4 +96,5 @@ def test_a_level_seen_in_one_long_episode_leaves_half_of_the_units_unsaturated(a
             return np.float32(self.level + 0.002 * observation), *rest
 
     networks = algorithm("MlpPolicy", Level(end_chance=0, limit=600), seed=0).learn(2400).policy.mlp_extractor
-    assert networks.policy_net[0].weight[1::2].abs().max() < 3 > networks.value_net[0].weight[1::2].abs().max()
+    for layer in (networks.policy_net[0], networks.value_net[0]):  # scaled for the jitter, a weight would be in the hundreds
+        assert layer.weight[1::2].abs().max() < 10

@@ -68,7 +68,7 @@ def test_a_large_gradient_is_spread_over_later_updates_and_none_of_it_is_lost(se
         overflow, now = overflow.spread(gradient, np.linalg.norm)
         followed.append(now)
     np.testing.assert_allclose(np.sum(followed, axis=0), gradients.sum(axis=0), atol=1e-9)
-    assert np.linalg.norm(followed, axis=1).max() < 2.3
+    assert np.linalg.norm(followed, axis=1).max() < 2 * 2**0.5 + 0.01  # one outlier raises the usual norm by the root of 2
 
 
 @pytest.mark.parametrize("sign", [1, -1])

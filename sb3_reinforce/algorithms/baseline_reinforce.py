@@ -32,7 +32,7 @@ class BaselineREINFORCE(REINFORCE):
     :param group_size: This many episodes of an env share a start state. Without it, a batch is one group.
     :param n_steps: Each env's steps in a batch, after which it finishes its episode unless ``whole_episodes`` is False.
         By default the envs share 512, or more with the natural gradient.
-    :param gamma: The discount factor. By default 0.99; with the natural gradient and discrete actions, 0.995.
+    :param gamma: The discount factor. By default 0.99, and 0.995 with the natural gradient.
     :param normalize_advantage: True standardises against earlier batches. ``"batch"``, ``"group"`` and ``"local"`` add
         bias. By default True, and ``"local"`` with the natural gradient and lambda-returns.
     :param target_kl: The mean KL divergence of a natural step, as a number or a schedule. By default it falls

@@ -40,8 +40,9 @@ def start_critic(model: Any, rewards: np.ndarray, carried: np.ndarray, sample: S
     miss = abs(ranks.mean_of(learner.critic.output(sample)) - level) - abs(level) / 2
     seems_trained = square and miss * np.mean(1 - carried) < square**0.5
     if converted or (model.critic_learning_rate and not seems_trained):
-        if model.gae_lambda < 1 and square and np.ptp(rewards):  # its values steer the policy, so let unmet states look good
-            level = steady_value(np.full_like(rewards, max(np.quantile(rewards, HOPEFUL_QUANTILE), rewards.mean())), carried)
+        if model.gae_lambda < 1 and level:  # its values steer the policy, so let states that it has not met look good
+            hope = max(np.quantile(rewards - (1 - carried) * level, HOPEFUL_QUANTILE), 0)
+            level += steady_value(np.full_like(rewards, hope), carried)
         learner.scaling.level_critic(level)
     return square
 

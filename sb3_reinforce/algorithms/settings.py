@@ -39,16 +39,15 @@ class Natural(NamedTuple):
     """The defaults that go with ``natural_gradient=True``."""
 
     batch_steps: int
-    gamma: float
     gae_lambda: float
     target_kl: float
     cg_damping: float
 
 
-WITHOUT_CRITIC = Natural(2048, 0.99, 1.0, 0.01, 0.1)
-FOR_BOXES = Natural(1024, 0.99, 0.95, 0.04, 0.2)
+WITHOUT_CRITIC = Natural(2048, 1.0, 0.01, 0.1)
+FOR_BOXES = Natural(1024, 0.95, 0.04, 0.2)
 #: A soft-max that is driven to certainty in states that it rarely meets never explores them again.
-FOR_CHOICES = Natural(2048, 0.995, 0.97, 0.015, 2.0)
+FOR_CHOICES = Natural(2048, 0.97, 0.015, 2.0)
 #: The first layer is a table whose entries are seen rarely, and damping would hold them still.
 FOR_TABLES = FOR_CHOICES._replace(cg_damping=0.03)
 
@@ -120,7 +119,7 @@ def resolve(arguments: dict[str, Any], facts: Facts) -> Settings:
         actor_rate /= max(facts.n_envs / MANY_ENVS, 1) ** 0.5
     shared = {
         "auto_scale": given("auto_scale", not facts.plain_sgd),
-        "gamma": given("gamma", tuned.gamma),
+        "gamma": given("gamma", 0.995 if strong else 0.99),
         "learning_rate": given("learning_rate", actor_rate or None),
         "critic_learning_rate": given("critic_learning_rate", None if facts.algorithm == "REINFORCE" else critic_rate),
     }

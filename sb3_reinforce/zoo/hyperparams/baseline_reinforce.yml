@@ -37,7 +37,6 @@ Walker2d-v5: &mujoco
   n_timesteps: 5000000
   n_envs: 4
   n_steps: 1000
-  gamma: 0.995
   whole_episodes: true
   gae_lambda: 0.95
 
