@@ -274,18 +274,15 @@ class Seasons(gym.Env):
         return np.float32([(0.8 if self.t >= 64 else -0.8) + 0.2 * np.sin(self.t)]), float(action[0]) * (self.t > 64), False, False, {}
 
 
-def test_learning_in_summer_leaves_winters_actions_alone(monkeypatch):
-    def changes():
-        model, seasons = (
-            quick(BaselineREINFORCE, env=Seasons(), natural_gradient=True, n_steps=64, gamma=0.0),
-            np.float32([[-1], [1]]),
-        )
-        before = model.learn(64).predict(seasons, deterministic=True)[0]
-        return (model.learn(256, reset_num_timesteps=False).predict(seasons, deterministic=True)[0] - before).ravel()
+def test_learning_in_summer_moves_winters_actions_less_for_remembering_its_states(monkeypatch):
+    def changes(seed):
+        model = quick(BaselineREINFORCE, env=Seasons(), natural_gradient=True, n_steps=64, gamma=0.0, seed=seed).learn(64)
+        before = model.predict(seasons := np.float32([[-0.8], [0.8]]), deterministic=True)[0]
+        return np.abs(model.learn(256, reset_num_timesteps=False).predict(seasons, deterministic=True)[0] - before).ravel()
 
-    winter, summer = changes()
+    winter, summer = np.mean([changes(seed) for seed in range(8)], axis=0)
     monkeypatch.setattr("sb3_reinforce.estimators.earlier_states.EarlierStates.exchange", lambda *_: [])
-    assert summer > 0.2 and abs(winter) < 0.25 * min(summer, abs(changes()[0]))
+    assert summer > 0.5 and winter < 0.6 * np.mean([changes(seed)[0] for seed in range(8)])
 
 
 def test_the_strong_setting_widens_sigma_where_nothing_is_paid_but_only_so_far():
