@@ -271,7 +271,13 @@ class Seasons(gym.Env):
 
     def step(self, action):
         self.t += 1
-        return np.float32([(0.8 if self.t >= 64 else -0.8) + 0.2 * np.sin(self.t)]), float(action[0]) * (self.t > 64), False, False, {}
+        return (
+            np.float32([(0.8 if self.t >= 64 else -0.8) + 0.2 * np.sin(self.t)]),
+            float(action[0]) * (self.t > 64),
+            False,
+            False,
+            {},
+        )
 
 
 def test_learning_in_summer_moves_winters_actions_less_for_remembering_its_states(monkeypatch):

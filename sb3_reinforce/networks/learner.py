@@ -140,8 +140,12 @@ class Learner:
 
     def samples(self, steps: Steps, advantages: np.ndarray, returns: np.ndarray) -> Samples:
         data = self.methods.to_torch(steps)
-        numbers: Any = (th.as_tensor(part.astype(np.float32), device=self.methods.device) for part in (advantages, returns))
-        return Samples(data.observations, data.actions, data.action_masks, data.episode_starts, *numbers, data.memories)
+        of_policy, of_critic = (
+            th.as_tensor(part.astype(np.float32), device=self.methods.device) for part in (advantages, returns)
+        )
+        return Samples(
+            data.observations, data.actions, data.action_masks, data.episode_starts, of_policy, of_critic, data.memories
+        )
 
     def backpropagate(self, loss_of: Callable[[Samples], th.Tensor], chunks: Iterable[Samples]) -> float:
         """Leave the gradient of the chunks' summed loss in each weight's ``grad``, and return that loss."""
