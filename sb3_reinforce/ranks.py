@@ -57,9 +57,9 @@ class Ranks:
         return values if self.count == 1 else self.sum(values) / self.count
 
     def mean_of(self, values: np.ndarray) -> float:
-        """The mean of every rank's ``values`` together, however many each has."""
+        """The mean of every rank's ``values`` together, however many each has; 0 if there are none."""
         total, count = self.sum(np.array([values.sum(), values.size], dtype=np.float64))
-        return float(total / count)
+        return float(total / max(count, 1))
 
     def joined(self, rows: np.ndarray) -> np.ndarray:
         """Every rank's ``rows``, end to end."""

@@ -300,6 +300,40 @@ def test_the_strong_setting_widens_sigma_where_nothing_is_paid_but_only_so_far()
     assert model.policy.log_std.exp().item() == pytest.approx(1.5 * 0.6, rel=0.15)
 
 
-def test_a_critic_that_steers_starts_from_the_better_rewards():
-    model = quick(BaselineREINFORCE, env=Counter(None), gae_lambda=0.9, n_steps=101, gamma=0.5, critic_learning_rate=0.0)
-    assert model.learn(1).policy.predict_values(th.zeros(1, 1)).item() == pytest.approx(96 / (1 - 0.5))  # rewards 1 to 101
+@pytest.mark.parametrize(("tabular", "reward"), [(True, 96), (False, 51)])
+def test_a_critic_of_discrete_states_starts_from_the_better_rewards(tabular, reward):
+    env = gym.wrappers.TransformObservation(Counter(None), lambda _: 0, spaces.Discrete(1)) if tabular else Counter(None)
+    model = quick(BaselineREINFORCE, env=env, gae_lambda=0.9, n_steps=101, gamma=0.5, critic_learning_rate=0.0).learn(1)
+    assert model.policy.predict_values(th.zeros(1, 1)).item() == pytest.approx(reward / (1 - 0.5))  # rewards are 1 to 101
+
+
+def test_a_calm_season_is_not_taken_for_a_change_of_units():
+    class Calming(Seasons):
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, -1.0 - np.sin(self.t) if self.t <= 64 else -1e-3, *rest
+
+    model = quick(BaselineREINFORCE, env=Calming(), whole_episodes=False, n_steps=64, gamma=0.9).learn(320)
+    assert model.policy.predict_values(th.tensor([[-0.8]])).item() < -5  # -1 / (1 - gamma) at first
+
+
+def test_one_freakishly_long_episode_does_not_hide_the_deadline_for_good():
+    model = quick(BaselineREINFORCE, env=(env := Counter(12)), whole_episodes=False, n_steps=24).learn(24)
+    env.length = 7
+    assert model.learn(48).running_statistics.deadline.length == 7
+
+
+def test_a_warming_room_in_many_envs_is_not_taken_for_a_clock():
+    class Room(Counter):
+        def step(self, action):
+            self.t += 1
+            return np.float32([20 * (1 - 0.8**self.t) + self.np_random.normal()]), 0.0, False, self.t == 96, {}
+
+    model = BaselineREINFORCE("MlpPolicy", make_vec_env(Room, 128), whole_episodes=False, seed=0).learn(128 * 96)
+    assert model.running_statistics.time_limits.clock is None
+
+
+def test_a_subclass_may_name_its_own_attributes_as_other_classes_name_arguments():
+    model = quick(REINFORCE)
+    model.baseline, model.actor_lambda = np.zeros(3), "mine"
+    assert model.learn(1).num_timesteps

@@ -144,6 +144,12 @@ def foreign_buffer(kind: Any) -> list[str]:
     return [] if fits else ["rollout_buffer_class"]
 
 
+def own_values(model: Any) -> dict[str, Any]:
+    """The attributes that hold our class's arguments. A subclass may use the other names as it likes."""
+    ours = next(base for base in type(model).__mro__ if base.__module__.startswith("sb3_reinforce."))
+    return {name: value for name, value in vars(model).items() if name.lstrip("_") in _signature(ours)}
+
+
 def refuse_values(values: dict[str, Any], rules: dict[str, Rule] = RULES) -> None:
     for name, rule in rules.items():
         if name in values and not rule.holds(value := values[name]):

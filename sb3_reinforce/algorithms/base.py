@@ -130,7 +130,7 @@ class PolicyGradientAlgorithm(PersistentAlgorithm):
     # Setting up. load() overwrites the attributes and then calls _setup_model, so all checking happens there.
 
     def _check_arguments(self) -> None:
-        check.refuse_values(vars(self))
+        check.refuse_values(check.own_values(self))
         box = is_continuous(self.action_space)
         check.refuse_if(self.use_sde and not box, "gSDE can only be used with continuous actions. Delete use_sde.")
         check.refuse_if(

@@ -6,7 +6,7 @@ import numpy as np
 
 from sb3_reinforce.scaling.returns import mean_square, steady_value
 from sb3_reinforce.scaling.scaling import Experience
-from sb3_reinforce.spaces.observations import Observations, readable_parts, readings, stack
+from sb3_reinforce.spaces.observations import Observations, is_tabular, readable_parts, readings, stack
 from sb3_reinforce.spaces.steps import Steps
 
 HOPEFUL_QUANTILE = 0.95
@@ -40,7 +40,8 @@ def start_critic(model: Any, rewards: np.ndarray, carried: np.ndarray, sample: S
     miss = abs(ranks.mean_of(learner.critic.output(sample)) - level) - abs(level) / 2
     seems_trained = square and miss * np.mean(1 - carried) < square**0.5
     if converted or (model.critic_learning_rate and not seems_trained):
-        if model.gae_lambda < 1 and level:  # its values steer the policy, so let states that it has not met look good
+        # Its values steer the policy, so let states that it has not met look good. Among real numbers they never run out.
+        if model.gae_lambda < 1 and level and is_tabular(model.observation_space):
             hope = max(np.quantile(rewards - (1 - carried) * level, HOPEFUL_QUANTILE), 0)
             level += steady_value(np.full_like(rewards, hope), carried)
         learner.scaling.level_critic(level)

@@ -30,6 +30,9 @@ from sb3_reinforce.scaling.scaling import Experience
 from sb3_reinforce.spaces.actions import clipping_report
 from sb3_reinforce.spaces.observations import refuse_non_finite
 
+#: A first batch is measured on at least this many.
+FIRST_ROWS = 128
+
 
 def _timed_out(batch: Batch) -> np.ndarray:
     """The episodes that a time limit cut."""
@@ -154,9 +157,13 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
 
     def _experience(self, batch: Batch) -> Experience:
         recurrent = self._learner.methods.recurrent
-        # Envs in step show one phase of an episode, so their steps must not crowd out those of other phases.
-        n_steps = len(batch) if self._cut is None or self._run.measured_first else len(batch) // self.n_envs
-        sample = batch.sample(sample_size(n_steps, self._run.measured_first), recurrent)
+        if self._cut is None:
+            sample = batch.sample(sample_size(len(batch), self._run.measured_first), recurrent)
+        else:  # envs in step show one phase of an episode, so their steps must not crowd out those of other phases
+            n_rows = max(
+                sample_size(len(batch) // self.n_envs, self._run.measured_first), FIRST_ROWS * self._run.measured_first
+            )
+            sample = batch.sample(n_rows, recurrent, shift=int(self._run.rng.integers(len(batch))))
         return Experience(batch.in_chunks(recurrent), sample, len(batch), int(np.count_nonzero(batch.earlier_steps == 0)))
 
     def _start_critic(self, batch: Batch, converted: bool) -> None:
@@ -185,7 +192,8 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
         if self._scales_critic():
             self._note_deadline(batch)
         if self.normalize_advantage:
-            measuring.follow_rewards(self, batch.rewards)
+            whole = ~batch.unfinished & (batch.earlier_steps == 0)  # a piece may be just a calm phase of its episode
+            measuring.follow_rewards(self, batch.rewards[batch.per_step(whole)])
         if not self._run.measured_first:
             measuring.measure_inputs(self, self._run.seen)
         n_episodes = int(np.count_nonzero(~batch.unfinished))
@@ -249,7 +257,8 @@ class MonteCarloAlgorithm(PolicyGradientAlgorithm):
             case "group":
                 return normalization.GroupNormalizer(*shared)
             case "local":
-                return normalization.LocalNormalizer(*shared, self.gamma, self.gae_lambda, self._settings.local_floor or 0)
+                floor, is_cut = self._settings.local_floor or 0, self._cut is not None
+                return normalization.LocalNormalizer(*shared, self.gamma, self.gae_lambda, floor, centres=is_cut)
             case on if on:
                 return (normalization.RunningNormalizer if self._has_critic else normalization.CentringNormalizer)(*shared)
         return normalization.Normalizer(*shared)

@@ -49,7 +49,7 @@ class REINFORCE(MonteCarloAlgorithm):
     :param buffer_memory_limit: A batch that needs more bytes than this is an error.
     :param rollout_buffer_class: A subclass of ``MonteCarloRolloutBuffer``.
     :param rollout_buffer_kwargs: That subclass's own arguments.
-    :param sde_sample_freq: Draw gSDE's noise anew every so many steps; -1 for each episode.
+    :param sde_sample_freq: Draw gSDE's noise anew every so many steps; -1 for each episode. A batch starts with new noise.
     """
 
     algorithm: ClassVar[str] = "REINFORCE"
@@ -160,7 +160,7 @@ class REINFORCE(MonteCarloAlgorithm):
     def estimate_gradient(self, fit_baseline: bool = False) -> dict[str, np.ndarray]:
         """Play one batch and return the uphill gradient that ``update_policy`` would follow, by the name of each weight.
 
-        It leaves out the pull on means beyond a bound. The policy does not move.
+        It leaves out the pull on means beyond a bound, and what holds sigma up. The policy does not move.
         The steps are played in the model's env, and are not counted in ``num_timesteps``.
 
         :param fit_baseline: Afterwards let the baseline and the advantage statistics learn from the batch.

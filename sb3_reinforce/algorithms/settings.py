@@ -22,7 +22,7 @@ REFERENCE_WIDTH, LINEAR_FACTOR = 64, 10
 #: The envs share a batch of this many steps. No rank plays less, or exchanges would take most of its time.
 BATCH_STEPS = 512
 #: However many envs share a batch of fixed length, each makes this many steps, or the returns would be all critic.
-SHORTEST_PIECE = 8
+SHORTEST_PIECE = 16
 MAX_KL, MAX_KL_GROWTH = 0.002, 16
 #: Only an outlier is clipped online. Adam would remember its square for ten thousand steps, and hardly move.
 ONLINE_MAX_GRAD_NORM = 1000.0
@@ -144,7 +144,7 @@ def resolve(arguments: dict[str, Any], facts: Facts) -> Settings:
     if facts.algorithm != "REINFORCE":
         epochs = _critic_epochs(facts, natural or gae_lambda < 1, normalize)
         if not whole_episodes:  # a batch that many envs have swollen needs no more steps of the critic
-            epochs = max(min(epochs, round(epochs * batch_steps / (SHORTEST_PIECE * facts.n_envs))), min(epochs, 1))
+            epochs = max(min(epochs, round(epochs * batch_steps / (SHORTEST_PIECE * facts.n_envs))), min(epochs, 2))
         shared["n_critic_epochs"] = given("n_critic_epochs", epochs)
         size = 128 if natural else min(round(192 * facts.n_envs**0.5), 1024)  # more envs make a larger batch
         shared["critic_minibatch_size"] = size if normalize else None

@@ -153,13 +153,13 @@ class Batch:
         for rows in self.chunks(whole_episodes):
             yield self.steps(rows)
 
-    def sample(self, n_rows: int, whole_episodes: bool) -> list[Steps]:
+    def sample(self, n_rows: int, whole_episodes: bool, shift: int = 0) -> list[Steps]:
         """Chunks of about this many rows in all, from all over the batch; of fewer if the rows are large."""
         n_rows = max(n_rows * self.chunk_rows // MAX_CHUNK_ROWS, min(FEWEST_SAMPLED_ROWS, self.chunk_rows))
         chunks = self.chunks(whole_episodes)
         if whole_episodes or len(self) <= n_rows:
             return [self.steps(rows) for rows in chunks[:: math.ceil(len(self) / max(n_rows, self.chunk_rows))]]
-        rows = evenly(n_rows, len(self))
+        rows = (evenly(n_rows, len(self)) + shift) % len(self)
         return [self.steps(rows[start : start + self.chunk_rows]) for start in range(0, n_rows, self.chunk_rows)]
 
     def minibatches(self, count: int, rng: np.random.Generator, whole_episodes: bool) -> list[np.ndarray]:

@@ -105,11 +105,21 @@ class LocalNormalizer(RunningNormalizer):
     is known before its action is drawn, so this only reweights the steps: calm ones count for more.
 
     :param floor: The share of the usual square that is added to each local one. It limits how much more.
+    :param centres: First subtract the batch's mean. On short pieces of episodes the critic's level lags for long, and
+        its error would drown what the actions did.
     """
 
-    def __init__(self, statistics: Statistics, ranks: Ranks, gamma: float, gae_lambda: float, floor: float) -> None:
+    def __init__(
+        self, statistics: Statistics, ranks: Ranks, gamma: float, gae_lambda: float, floor: float, centres: bool = False
+    ) -> None:
         super().__init__(statistics, ranks)
-        self.gamma, self.gae_lambda, self.floor = gamma, gae_lambda, floor
+        self.gamma, self.gae_lambda, self.floor, self.centres = gamma, gae_lambda, floor, centres
+
+    @override
+    def __call__(self, advantages: np.ndarray, batch: Batch) -> np.ndarray:
+        if self.centres:
+            advantages = advantages - self.ranks.mean_of(advantages)
+        return super().__call__(advantages, batch)
 
     @override
     def _size(self, square: float, batch: Batch) -> np.ndarray:

@@ -45,8 +45,9 @@ class Deadline:
         lengths, ended = ranks.joined(np.stack([batch.steps_so_far, ended], axis=1)[~batch.unfinished]).T
         if not len(lengths):
             return self
-        longest = max(int(lengths.max()), self.length)
-        record = longest > self.length  # the episode that set it is no evidence for it
+        agree = len(lengths) > 1 and not np.ptp(lengths)  # then a longer one was a freak, or of another env
+        longest = max(int(lengths.max()), 0 if agree else self.length)
+        record = longest != self.length  # the episode that set it is no evidence for it
         n_episodes, n_met = len(lengths) - record, max(int(np.count_nonzero((lengths == longest) & ended)) - record, 0)
         pay = n_met / n_episodes * ranks.mean(np.median(batch.rewards)[None]).item() if n_met else 0.0
         return type(self)(longest, self.pay.joined_by(pay, SHORT_DECAY, n_episodes))
