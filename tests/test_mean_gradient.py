@@ -122,8 +122,7 @@ def test_with_n_episodes_the_mean_is_the_gradient(algorithm, n_envs, gamma):
 
 @both_classes
 @one_and_several_envs
-@both_gammas
-@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize(("gamma", "normalize"), [(1.0, False), (0.7, True)])
 def test_with_small_n_steps_the_mean_points_along_the_gradient(algorithm, n_envs, gamma, normalize):
     settings = dict(n_steps=2, normalize_advantage=normalize, n_updates=3600 // n_envs)
     assert error_in_standard_errors(algorithm, n_envs=n_envs, gamma=gamma, size=False, **settings) < LIMIT

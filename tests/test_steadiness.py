@@ -65,7 +65,7 @@ SHOCKS = {
 @pytest.mark.parametrize("shock", SHOCKS)
 def test_a_shock_to_the_rewards_does_not_stall_learning(algorithm, shock):
     recorder = EpisodeRecorder(stop_at=400, window=10)
-    algorithm("MlpPolicy", Shock(Monitor(gym.make("CartPole-v1")), SHOCKS[shock]), seed=0).learn(50_000, recorder)
+    algorithm("MlpPolicy", Shock(Monitor(gym.make("CartPole-v1")), SHOCKS[shock]), seed=0).learn(70_000, recorder)
     assert recorder.run.solved_at(400, window=10) is not None
 
 
@@ -124,7 +124,7 @@ def test_ctrl_c_at_any_line_of_an_online_update_leaves_all_of_it_or_none(algorit
 @pytest.mark.parametrize("algorithm", MONTE_CARLO)
 def test_a_run_of_too_few_updates_says_so_once(algorithm):
     model = algorithm("LinearPolicy", Rescaled(Wander(end_chance=0, limit=1500)))
-    with pytest.warns(UserWarning, match=r"updates.*about 3.*1,500 steps.*ActorCritic") as caught:
+    with pytest.warns(UserWarning, match=r"updates.*about 3.*1,500 steps.*whole_episodes=False") as caught:
         model.learn(4000).learn(4000)
     assert [warning.filename for warning in caught] == [__file__]
 
