@@ -65,7 +65,7 @@ def test_a_large_gradient_is_spread_over_later_updates_and_none_of_it_is_lost(se
     gradients[10] *= size
     overflow, followed = Overflow(), []
     for gradient in gradients:
-        overflow, now = overflow.spread(gradient, np.linalg.norm)
+        overflow, now = overflow.spread(gradient, np.linalg.norm, decay=0.5)
         followed.append(now)
     np.testing.assert_allclose(np.sum(followed, axis=0), gradients.sum(axis=0), atol=1e-9)
     assert np.linalg.norm(followed, axis=1).max() < 2 * 2**0.5 + 0.01  # one outlier raises the usual norm by the root of 2

@@ -47,9 +47,9 @@ class Natural(NamedTuple):
 WITHOUT_CRITIC = Natural(2048, 1.0, 0.01, 0.1)
 FOR_BOXES = Natural(1024, 0.95, 0.04, 0.2)
 #: A soft-max that is driven to certainty in states that it rarely meets never explores them again.
-FOR_CHOICES = Natural(2048, 0.97, 0.015, 2.0)
+FOR_CHOICES = Natural(1024, 0.97, 0.015, 2.0)
 #: The first layer is a table whose entries are seen rarely, and damping would hold them still.
-FOR_TABLES = FOR_CHOICES._replace(cg_damping=0.03)
+FOR_TABLES = Natural(2048, 0.97, 0.015, 0.03)
 
 
 class Facts(NamedTuple):

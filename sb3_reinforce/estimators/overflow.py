@@ -13,8 +13,8 @@ import numpy as np
 
 from sb3_reinforce.scaling.running import RunningMean
 
-#: An update takes at most this many times the usual norm. That decays quickly, since gradients grow as episodes lengthen.
-LIMIT, DECAY = 2, 0.5
+#: An update takes at most this many times the usual norm.
+LIMIT = 2
 #: What would not be used up in this many updates is dropped, so that one freak reward cannot steer a whole run.
 MAX_UPDATES = 10
 
@@ -30,11 +30,14 @@ class Overflow:
     def usual_norm(self) -> float:
         return math.exp(self.log_norm.value) if self.log_norm.weight else 0.0
 
-    def spread(self, gradient: np.ndarray, norm_of: Callable[[np.ndarray], float]) -> tuple[Self, np.ndarray]:
-        """What is left over, and the gradient to follow now."""
+    def spread(self, gradient: np.ndarray, norm_of: Callable[[np.ndarray], float], decay: float) -> tuple[Self, np.ndarray]:
+        """What is left over, and the gradient to follow now.
+
+        :param decay: The share of the usual norm that is left standing.
+        """
         norm = norm_of(gradient)
         limit = LIMIT * self.usual_norm or norm
-        log_norm = self.log_norm.joined_by(math.log(min(max(norm, limit / LIMIT**2), limit)), DECAY) if norm else self.log_norm
+        log_norm = self.log_norm.joined_by(math.log(min(max(norm, limit / LIMIT**2), limit)), decay) if norm else self.log_norm
         if self.carried.shape == gradient.shape:
             gradient = gradient + self.carried
             norm = norm_of(gradient)

@@ -47,8 +47,8 @@ class Statistics:
             self.average_reward *= factor
         return factor
 
-    def spread(self, gradient: np.ndarray, norm_of: Callable[[np.ndarray], float]) -> np.ndarray:
-        self.overflow, now = self.overflow.spread(gradient, norm_of)
+    def spread(self, gradient: np.ndarray, norm_of: Callable[[np.ndarray], float], decay: float) -> np.ndarray:
+        self.overflow, now = self.overflow.spread(gradient, norm_of, decay)
         return now
 
     def state_dict(self) -> dict[str, Any]:

@@ -19,8 +19,8 @@ MAX_SHORTENINGS = 12
 SMALLEST_USUAL_NORM = 0.005
 # The KL of an optimizer's step is measured on at most this many steps.
 KL_ROWS = 256
-#: The share of the usual length of a natural gradient that an update leaves standing.
-LENGTH_DECAY = 0.95
+#: The share of the usual size that an update leaves standing. A plain gradient grows quickly as episodes lengthen.
+NORM_DECAY, LENGTH_DECAY = 0.5, 0.9
 
 
 @dataclass
@@ -76,7 +76,7 @@ class OptimizerSteps:
         norms = []
         for gradient in map(weights.units.standardise_gradient, gradients):
             norms.append(checked_norm(gradient, "policy"))
-            now = self.statistics.spread(gradient, _norm_for_adam) if self.statistics else gradient
+            now = self.statistics.spread(gradient, _norm_for_adam, NORM_DECAY) if self.statistics else gradient
             weights.ascend_standardised(now, self.max_grad_norm)
         kl = divergence.kl() if self.max_kl is None else _keep_within(self.max_kl, weights, start, divergence)
         return {"grad_norm": sum(norms) / len(norms), "approx_kl": kl, "learning_rate": rate}
@@ -124,7 +124,7 @@ class NaturalStep:
             return {"grad_norm": norm, "approx_kl": 0.0}
         direction = conjugate_gradient(lambda x: fisher_product(x) + self.damping * x, gradient / norm, self.iterations)
         checked_norm(direction, "policy")
-        direction = self.statistics.spread(norm * direction, length_of) if self.statistics else direction
+        direction = self.statistics.spread(norm * direction, length_of, LENGTH_DECAY) if self.statistics else direction
         start, length = weights.vector(), length_of(direction)
         if self.statistics:  # a batch with little to teach would otherwise move the policy as far as any, at random
             self.statistics.step_square = self.statistics.step_square.joined_by(length**2, LENGTH_DECAY)
